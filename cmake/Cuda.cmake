@@ -1,4 +1,4 @@
-# Finds the CUDA Toolkit, cuDNN and NCCL, and sets LOCKSTEP_WITH_CUDA.
+# Finds the CUDA Toolkit and NVIDIA's libraries, and sets LOCKSTEP_WITH_CUDA and LOCKSTEP_NVIDIA_INCLUDE_DIRS.
 set(LOCKSTEP_CUDA AUTO CACHE STRING "Build the CUDA backend: AUTO (when the toolkit is found), ON or OFF")
 set_property(CACHE LOCKSTEP_CUDA PROPERTY STRINGS AUTO ON OFF)
 set(LOCKSTEP_WITH_CUDA OFF)
@@ -26,15 +26,67 @@ if(missing)
   lockstep_go_without_cuda("${missing}")
 endif()
 
-# One architecture keeps the build short: the installed card's, or else the H100's.
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-                  OUTPUT_VARIABLE capability ERROR_QUIET)
-  set(architecture 90)
-  if(capability MATCHES "^([0-9]+)\\.([0-9])")
-    set(architecture ${CMAKE_MATCH_1}${CMAKE_MATCH_2})
+# Sets NAME_INCLUDE_DIR to the folder of HEADER, and lets the build see what matches PATTERN there.
+function(lockstep_find_nvidia_headers name header pattern pip_package)
+  if(NOT ${name}_INCLUDE_DIR)
+    # The header beside the library comes first, so that the two are of one version.
+    set(beside)
+    if(${name}_LIBRARY)
+      cmake_path(SET beside NORMALIZE ${${name}_LIBRARY}/../..)
+    endif()
+    lockstep_pip_folders(pip_folders ${pip_package})
+    find_path(${name}_INCLUDE_DIR ${header} HINTS ${beside} ${${name}_ROOT} ENV ${name}_ROOT
+              ${CUDAToolkit_INCLUDE_DIRS} PATHS ${pip_folders} PATH_SUFFIXES include)
   endif()
-  set(CMAKE_CUDA_ARCHITECTURES ${architecture} CACHE STRING "CUDA architectures to compile for")
+  if(NOT ${name}_INCLUDE_DIR)
+    set(missing "${header} was not found (set ${name}_ROOT)" PARENT_SCOPE)
+    return()
+  endif()
+  # pip's folder also has a set of the runtime's headers, often of another version than nvcc. A folder of links
+  # to only this library's headers keeps those out.
+  set(links ${PROJECT_BINARY_DIR}/nvidia/${name})
+  file(REMOVE_RECURSE ${links})
+  file(MAKE_DIRECTORY ${links})
+  file(GLOB entries RELATIVE ${${name}_INCLUDE_DIR} ${${name}_INCLUDE_DIR}/${pattern})
+  foreach(entry IN LISTS entries)
+    file(CREATE_LINK ${${name}_INCLUDE_DIR}/${entry} ${links}/${entry} SYMBOLIC)
+  endforeach()
+  set(LOCKSTEP_NVIDIA_INCLUDE_DIRS ${links} ${LOCKSTEP_NVIDIA_INCLUDE_DIRS} PARENT_SCOPE)
+endfunction()
+
+set(LOCKSTEP_NVIDIA_INCLUDE_DIRS ${CUDAToolkit_INCLUDE_DIRS})
+lockstep_find_nvidia_headers(CUBLAS cublasLt.h cublas*.h cu${CUDAToolkit_VERSION_MAJOR})
+lockstep_find_nvidia_headers(NVTX nvtx3/nvToolsExt.h nvtx3 cu${CUDAToolkit_VERSION_MAJOR})
+lockstep_find_nvidia_headers(CUDNN cudnn.h cudnn*.h cudnn)
+lockstep_find_nvidia_headers(NCCL nccl.h nccl* nccl)
+if(missing)
+  lockstep_go_without_cuda("${missing}")
+endif()
+
+# Unless the user has named some, one architecture keeps the build short: that of the first card that CUDA 13
+# supports, or without any card the H100's.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  set(architectures $ENV{CUDAARCHS})
+  if(NOT architectures)
+    execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                    OUTPUT_VARIABLE cards ERROR_QUIET RESULT_VARIABLE failed)
+    string(REGEX MATCHALL "[0-9]+\\.[0-9]" cards "${cards}")
+    list(TRANSFORM cards REPLACE "\\." "")
+    if(failed OR NOT cards)
+      set(cards 90)
+    endif()
+    foreach(card IN LISTS cards)
+      if(card GREATER_EQUAL 75 AND NOT architectures)
+        set(architectures ${card})
+      endif()
+    endforeach()
+  endif()
+  if(NOT architectures)
+    list(JOIN cards " and sm_" cards)
+    lockstep_go_without_cuda(
+      "the card here is sm_${cards} and CUDA 13 needs sm_75 or newer (to build for another, set CUDAARCHS)")
+  endif()
+  set(CMAKE_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "CUDA architectures to compile for")
 endif()
 
 if(NOT CMAKE_CUDA_COMPILER)

@@ -1,9 +1,11 @@
 # The CUDA backend. Neither library links a runtime, so that tests can put the emulator in its place.
-add_library(lockstep_cuda_host OBJECT
-  allocator.cc census.cc convolution.cc cublaslt.cc cudnn.cc fault_record.cc gemm.cc map.cc profiling.cc
-  runtime.cc staging.cc stream.cc stream_capture.cc upload.cc watch.cc)
-target_include_directories(lockstep_cuda_host SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
+file(GLOB host_sources CONFIGURE_DEPENDS *.cc)
+add_library(lockstep_cuda_host OBJECT ${host_sources})
+target_include_directories(lockstep_cuda_host SYSTEM PRIVATE ${LOCKSTEP_NVIDIA_INCLUDE_DIRS})
 target_link_libraries(lockstep_cuda_host PUBLIC lockstep_headers)
+list(JOIN CMAKE_CUDA_ARCHITECTURES " and " architectures)
+set_source_files_properties(architecture.cc PROPERTIES
+                            COMPILE_DEFINITIONS "LOCKSTEP_CUDA_ARCHITECTURES=\"${architectures}\"")
 
 set(sources
   accumulate.cu adafactor.cu attention.cu cross_entropy.cu dropout.cu embedding.cu for_each.cu layer_norm.cu

@@ -78,7 +78,7 @@ void check_envelope(const std::filesystem::path& file, Json& content) {
   if (checksum != checksum_of(content)) throw DamagedSave(file, "does not match its own checksum");
 }
 
-Manifest from_json(const std::filesystem::path& file, const Json& content) {
+Manifest manifest_from(const std::filesystem::path& file, const Json& content) {
   const auto number = [&](const Json& object, const char* key, uint64_t least, uint64_t most) {
     const Json& value = object.at(key);
     if (!value.is_number_unsigned() || value.get<uint64_t>() < least || value.get<uint64_t>() > most)
@@ -142,7 +142,7 @@ Manifest read_manifest(const std::filesystem::path& save) {
   Json content = parse(file);
   check_envelope(file, content);
   try {
-    return from_json(file, content);
+    return manifest_from(file, content);
   } catch (const Json::exception& error) {
     throw DamagedSave(file, concat("has a missing or invalid field: ", error.what()));
   }
