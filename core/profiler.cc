@@ -57,20 +57,24 @@ std::string Profiler::table() const {
     total.calls += row.calls;
     total.host_seconds += row.host_seconds;
     total.device_seconds += row.device_seconds;
+    total.fallbacks += row.fallbacks;
     width = std::max(width, row.name.size());
   }
   rows.push_back(total);
 
   std::ostringstream text = text_with_decimals();
-  const auto line = [&](const std::string& name, const auto& calls, const auto& host, const auto& device) {
+  const auto line = [&](const std::string& name, const auto& calls, const auto& host, const auto& device,
+                        const auto& fallbacks) {
     text << std::left << std::setw(static_cast<int>(width)) << name << std::right << std::setw(10) << calls
          << std::setw(13) << host;
     if (total.device_seconds > 0) text << std::setw(13) << device;
+    if (total.fallbacks > 0) text << std::setw(11) << fallbacks;
     text << '\n';
   };
-  line("op", "calls", "host ms", "GPU ms");
+  line("op", "calls", "host ms", "GPU ms", "fallbacks");
   for (const OpProfile& row : rows)
-    line(row.name, row.calls, row.host_seconds * 1e3, row.device_seconds * 1e3);
+    line(row.name, row.calls, row.host_seconds * 1e3, row.device_seconds * 1e3, row.fallbacks);
+  for (const auto& [what, count] : timeline_->fallbacks()) text << count << " x fallback: " << what << '\n';
   if (timeline_->left_out() > 0)
     text << "The trace lacks " << timeline_->left_out() << " events; raise max_trace_events to keep them.\n";
   return text.str();

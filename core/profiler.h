@@ -24,6 +24,7 @@ struct OpProfile {
   int64_t calls = 0;      ///< into a backend
   double host_seconds = 0;
   double device_seconds = 0;  ///< on GPUs
+  int64_t fallbacks = 0;      ///< times that cuBLASLt or cuDNN declined, and a slower path ran
 };
 
 /// Times this thread's ops until `stop()` or the end of the scope, and marks them with NVTX ranges in a CUDA
@@ -39,7 +40,7 @@ class [[nodiscard]] Profiler {
 
   /// The slowest first.
   std::vector<OpProfile> ops() const;
-  /// The same as text, one line per op.
+  /// The same as text, one line per op, and then one for each kind of fallback.
   std::string table() const;
   /// Writes JSON for Perfetto or chrome://tracing.
   void save_trace(const std::filesystem::path& path) const;

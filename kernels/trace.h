@@ -20,6 +20,8 @@ class Tracer {
   virtual uint64_t open(SpanKind kind, const char* name, Device device) = 0;
   /// Ignores a span that is not open here.
   virtual void close(uint64_t span) noexcept = 0;
+  /// From `note_fallback`, inside the span of the kernel that falls back.
+  virtual void count_fallback(const char* /*what*/) {}
 
  protected:
   ~Tracer() = default;

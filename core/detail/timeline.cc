@@ -83,6 +83,11 @@ void Timeline::close(uint64_t span) noexcept {
   while (!open_.empty() && open_.back().number >= span) close_innermost();
 }
 
+void Timeline::count_fallback(const char* what) {
+  ++fallbacks_[what];
+  if (!open_.empty()) ++open_.back().row->fallbacks;
+}
+
 void Timeline::close_innermost() noexcept {
   const double end = now();
   if constexpr (kernels::kWithCuda) kernels::cuda::pop_range();

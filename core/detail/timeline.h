@@ -28,6 +28,7 @@ class Timeline final : public kernels::Tracer {
   void stop() noexcept;
   uint64_t open(kernels::SpanKind kind, const char* name, Device device) override;
   void close(uint64_t span) noexcept override;
+  void count_fallback(const char* what) override;
 
   // These wait for the GPU.
   std::vector<OpProfile> ops();
@@ -35,6 +36,8 @@ class Timeline final : public kernels::Tracer {
 
   /// How many events came after the limit.
   int64_t left_out() const { return left_out_; }
+  /// How often each kind of fallback was taken.
+  const std::map<std::string, int64_t>& fallbacks() const { return fallbacks_; }
 
  private:
   using Mark = std::unique_ptr<kernels::DeviceMark>;
@@ -64,6 +67,7 @@ class Timeline final : public kernels::Tracer {
   int64_t max_events_;
   int64_t left_out_ = 0;
   std::map<std::string, OpProfile> entries_;  ///< every name; those with calls are the table
+  std::map<std::string, int64_t> fallbacks_;
   std::vector<Event> events_;
   std::vector<Span> open_;
   std::deque<Span> on_device_;  ///< closed on the host

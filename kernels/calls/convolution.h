@@ -34,6 +34,7 @@ struct Convolution {
   void* x = nullptr;
   void* w = nullptr;
   void* y = nullptr;
+  bool tf32 = false;  ///< a GPU may round f32 inputs to TF32
 
   void on_cpu() const;
   void on_cuda(cuda::Stream& stream) const;

@@ -35,6 +35,7 @@ struct Gemm {
   /// For a GPU only, where the product can give it on the way. Optional: receives the sum of each of the m
   /// rows of `a`, in the type of `out`. It takes a transposed, contiguous `a`, a batch of 1 and no bias.
   void* row_sums = nullptr;
+  bool tf32 = false;  ///< a GPU may round f32 inputs to TF32
 
   DType out_dtype() const { return wide_out && dtype != DType::F64 ? DType::F32 : dtype; }
 

@@ -1,5 +1,6 @@
 #include <cuda_runtime_api.h>
 
+#include <lockstep/kernels/cuda/architecture.h>
 #include <lockstep/kernels/fail.h>
 #include <lockstep/kernels/runtime.h>
 
@@ -19,7 +20,11 @@ std::string reason_for(cudaError_t status) {
 GpuCensus census() {
   int count = 0;
   cudaError_t status = cudaGetDeviceCount(&count);
-  if (status == cudaSuccess && count > 0) return {.count = count, .why_none = {}};
+  if (status == cudaSuccess && count > 0) {
+    // CUDA numbers the fastest card first.
+    if (architecture_of(0) < kOldestArchitecture) return {.count = 0, .why_none = explain_missing_code(0)};
+    return {.count = count, .why_none = {}};
+  }
   if (status == cudaSuccess) status = cudaErrorNoDevice;
   const std::string reason = reason_for(status);
   cudaGetLastError();

@@ -28,6 +28,7 @@ class Slice {
         geometry_(call.geometry),
         dtype_(call.dtype),
         compute_(compute_dtype(dtype_)),
+        tf32_(call.tf32),
         filters_(geometry_.out_channels / geometry_.groups),
         positions_(samples * geometry_.out_pixels()),
         x_(advance(call.x, dtype_, first * geometry_.in_channels * geometry_.in_pixels())),
@@ -91,7 +92,8 @@ class Slice {
          .a = a,
          .b = b,
          .out = out,
-         .accumulate = accumulate}
+         .accumulate = accumulate,
+         .tf32 = tf32_}
         .on_cuda(stream_);
   }
 
@@ -99,6 +101,7 @@ class Slice {
   ConvGeometry geometry_;
   DType dtype_;
   DType compute_;
+  bool tf32_;
   int64_t filters_;  // per group
   int64_t positions_;
   void* x_;

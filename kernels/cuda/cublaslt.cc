@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <span>
 
 #include <cublasLt.h>
 
@@ -14,6 +15,7 @@
 #include <lockstep/kernels/cuda/out_of_memory.h>
 #include <lockstep/kernels/cuda/per_device.h>
 #include <lockstep/kernels/cuda/stream.h>
+#include <lockstep/kernels/element.h>
 #include <lockstep/kernels/fail.h>
 
 namespace lockstep::kernels::cuda {
@@ -22,6 +24,7 @@ namespace {
 constexpr uint64_t kMaxWorkspace = uint64_t{32} << 20;
 constexpr uint32_t kBestAlignment = 256;
 constexpr size_t kMaxCachedAlgorithms = 16384;
+constexpr int kCandidates = 8;
 
 void check(cublasStatus_t status, const char* call) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
@@ -55,6 +58,27 @@ cudaDataType_t type_of(DType dtype) {
   return dtype == DType::F64 ? CUDA_R_64F : CUDA_R_32F;
 }
 
+// Plain 32F is true fp32. With 16-bit inputs, some versions would take TF32 as leave to read them as fp32.
+cublasComputeType_t compute_type_of(const Gemm& call) {
+  if (call.dtype == DType::F64) return CUBLAS_COMPUTE_64F;
+  return call.tf32 && call.dtype == DType::F32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+}
+
+// Before cuBLAS 13.8 (CUDA 13.4 Update 1), algorithm 66 can leave out the last k % 64 terms of each sum when
+// it splits k, and reports no error. A weight gradient sums over the batch, so its k is long and can be
+// anything.
+bool may_drop_terms(const cublasLtMatmulAlgo_t& algorithm, int64_t k) {
+  if (k % 64 == 0 || cublasLtGetVersion() >= 130800) return false;
+  const auto get = [&](cublasLtMatmulAlgoConfigAttributes_t name) {
+    int32_t value = 0;
+    size_t written = 0;
+    check(cublasLtMatmulAlgoConfigGetAttribute(&algorithm, name, &value, sizeof value, &written),
+          "cublasLtMatmulAlgoConfigGetAttribute");
+    return value;
+  };
+  return get(CUBLASLT_ALGO_CONFIG_ID) == 66 && get(CUBLASLT_ALGO_CONFIG_SPLITK_NUM) > 1;
+}
+
 struct Operand {
   cublasLtMatrixLayoutOpaque_t layout = {};
   int64_t row_stride = 0;
@@ -75,11 +99,12 @@ struct Operand {
 };
 
 struct Product {
-  using Key = std::array<int64_t, 19>;
+  using Key = std::array<int64_t, 20>;
 
   Operand first;
   Operand second;
   Operand out;
+  int64_t k;
   Key key;
   cublasLtMatmulDescOpaque_t operation = {};
 
@@ -88,17 +113,15 @@ struct Product {
         second(call, call.dtype, call.a, call.m, call.k),
         out(call, call.out_dtype(), {call.out, out_row_stride, false, call.m * out_row_stride}, call.m,
             call.n),
+        k(call.k),
         key{static_cast<int64_t>(call.dtype), call.batch, call.m, call.n, call.k, call.a.transposed,
             call.b.transposed,
             // The heuristic reads the bias's alignment from its address.
             call.bias == nullptr ? 0 : alignment_of(kBestAlignment, call.bias), call.accumulate,
             first.row_stride, first.batch_stride, first.alignment, second.row_stride, second.batch_stride,
-            second.alignment, out.row_stride, out.alignment, call.wide_out,
+            second.alignment, out.row_stride, out.alignment, call.wide_out, compute_type_of(call),
             call.row_sums == nullptr ? 0 : alignment_of(kBestAlignment, call.row_sums)} {
-    // Plain 32F is true fp32; TF32 would have to be asked for.
-    const bool wide = call.dtype == DType::F64;
-    check(cublasLtMatmulDescInit(&operation, wide ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F,
-                                 wide ? CUDA_R_64F : CUDA_R_32F),
+    check(cublasLtMatmulDescInit(&operation, compute_type_of(call), type_of(compute_dtype(call.dtype))),
           "cublasLtMatmulDescInit");
     set<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSA, call.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSB, call.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
@@ -123,33 +146,37 @@ class CublasLt {
   Choice choose(Product& product, bool remember_refusal) {
     const std::lock_guard lock(mutex_);
     if (const auto known = chosen_.find(product.key); known != chosen_.end()) return known->second;
-    const Choice choice = ask_heuristic(product);
+    // Split-K must not add its partial sums in a 16-bit output. If that leaves only unsound algorithms, one
+    // without any split may still exist.
+    Choice choice = ask_heuristic(product, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+    if (!choice) choice = ask_heuristic(product, CUBLASLT_REDUCTION_SCHEME_NONE);
     if (chosen_.size() == kMaxCachedAlgorithms) chosen_.clear();
     if (choice || remember_refusal) chosen_.emplace(product.key, choice);
     return choice;
   }
 
  private:
-  Choice ask_heuristic(Product& product) const {
+  // The best of the library's candidates that is not known to go wrong.
+  Choice ask_heuristic(Product& product, uint32_t split_k_schemes) const {
     cublasLtMatmulPreferenceOpaque_t preference = {};
     check(cublasLtMatmulPreferenceInit(&preference), "cublasLtMatmulPreferenceInit");
     set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMaxWorkspace);
-    // Otherwise split-K may add its partial sums in the 16-bit output.
-    set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-                  CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+    set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, split_k_schemes);
     set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, product.first.alignment);
     set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, product.second.alignment);
     set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, product.out.alignment);
     set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, product.out.alignment);
-    cublasLtMatmulHeuristicResult_t result = {};
+    std::array<cublasLtMatmulHeuristicResult_t, kCandidates> results = {};
     int count = 0;
     const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
         handle_, &product.operation, &product.first.layout, &product.second.layout, &product.out.layout,
-        &product.out.layout, &preference, 1, &result, &count);
+        &product.out.layout, &preference, kCandidates, results.data(), &count);
     if (status == CUBLAS_STATUS_NOT_SUPPORTED) return std::nullopt;
     check(status, "cublasLtMatmulAlgoGetHeuristic");
-    if (count == 0 || result.state != CUBLAS_STATUS_SUCCESS) return std::nullopt;
-    return result;
+    for (const cublasLtMatmulHeuristicResult_t& result : std::span(results).first(count)) {
+      if (result.state == CUBLAS_STATUS_SUCCESS && !may_drop_terms(result.algo, product.k)) return result;
+    }
+    return std::nullopt;
   }
 
   cublasLtHandle_t handle_ = nullptr;

@@ -5,26 +5,18 @@
 
 #include <cudnn.h>
 
-#include <lockstep/kernels/cuda/out_of_memory.h>
-#include <lockstep/kernels/fail.h>
-
 namespace lockstep::kernels::cuda {
 
-/// Throws if memory ran out, which unlike a refusal may pass and must not be remembered.
-inline bool succeeded(cudnnStatus_t status, const char* call) {
-  if (status == CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED ||
-      status == CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED) {
-    raise_out_of_memory_in(call);
-  }
-  return status == CUDNN_STATUS_SUCCESS;
-}
+/// Whether the status says that a part of cuDNN is missing, or does not fit the other parts or the driver.
+bool blames_installation(cudnnStatus_t status);
 
-inline void check(cudnnStatus_t status, const char* call) {
-  if (succeeded(status, call)) return;
-  std::array<char, 512> reason{};
-  cudnnGetLastErrorString(reason.data(), reason.size());
-  detail::fail(call, ": ", cudnnGetErrorString(status), reason[0] != 0 ? "; " : "", reason.data());
-}
+/// Throws unless the call succeeded: an `OutOfMemoryError` if memory ran out, and otherwise an `Error`.
+void check(cudnnStatus_t status, const char* call);
+
+/// For a call at which cuDNN may decline a graph or an engine, which gives false. Running out of memory and a
+/// broken installation or device say nothing about the graph and must not be remembered for it, so they
+/// throw.
+bool succeeded(cudnnStatus_t status, const char* call);
 
 /// Owns a descriptor of cuDNN's graph API.
 class Descriptor {

@@ -42,12 +42,7 @@ thread_local std::map<int, Lease> leases_by_device;
 
 void* allocate_record() {
   void* data = nullptr;
-  const cudaError_t status = cudaMalloc(&data, sizeof(Fault));
-  if (status == cudaErrorMemoryAllocation) {
-    cudaGetLastError();
-    raise_out_of_memory_in("cudaMalloc");
-  }
-  check(status, "cudaMalloc");
+  check(cudaMalloc(&data, sizeof(Fault)), "cudaMalloc");
   return data;
 }
 

@@ -45,14 +45,18 @@ void launch(Grid grid, const Stream& stream, const Arguments&... arguments) {
   static_assert(std::is_same_v<decltype(Kernel), void (*)(Arguments...)>, "arguments are not converted");
   const dim3 blocks(static_cast<unsigned>(grid.blocks));
   const dim3 threads(static_cast<unsigned>(grid.threads));
+  for (const bool is_retry : {false, true}) {
 #ifdef __CUDACC__
-  void* pointers[] = {const_cast<Arguments*>(&arguments)...};
-  const cudaError_t status =
-      cudaLaunchKernel(reinterpret_cast<const void*>(Kernel), blocks, threads, pointers, 0, stream.handle());
+    void* pointers[] = {const_cast<Arguments*>(&arguments)...};
+    const cudaError_t status = cudaLaunchKernel(reinterpret_cast<const void*>(Kernel), blocks, threads,
+                                                pointers, 0, stream.handle());
 #else
-  const cudaError_t status = ::emulator::launch<Kernel>(blocks, threads, stream.handle(), arguments...);
+    const cudaError_t status = ::emulator::launch<Kernel>(blocks, threads, stream.handle(), arguments...);
 #endif
-  check(status, "cudaLaunchKernel");
+    if (status == cudaSuccess) return;
+    if (is_retry) raise_error(status, "cudaLaunchKernel");
+    make_room_or_raise(status, stream.device());
+  }
 }
 
 }  // namespace lockstep::kernels::cuda

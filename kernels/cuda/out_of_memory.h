@@ -1,6 +1,6 @@
 #pragma once
 
-// For memory that does not come from our cache, such as what cuBLASLt and cuDNN allocate for themselves.
+// For memory that does not come from our cache, such as what CUDA and its libraries allocate for themselves.
 
 #include <lockstep/kernels/fail.h>
 #include <lockstep/kernels/runtime.h>

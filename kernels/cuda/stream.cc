@@ -1,5 +1,6 @@
 #include <atomic>
 #include <utility>
+#include <vector>
 
 #include <lockstep/kernels/capture.h>
 #include <lockstep/kernels/cuda/check.h>
@@ -14,6 +15,35 @@ std::atomic<uintptr_t> streams_made = 0;
 thread_local StreamGuard* innermost_guard = nullptr;
 
 void make_current(Device device) { check(cudaSetDevice(device.index()), "cudaSetDevice"); }
+
+// Events are reused and never destroyed: cudaEventDestroy takes a lock of the driver's, which a thread that
+// is stuck behind a dead collective may hold. A wait that was queued for an event is not affected by its
+// reuse.
+class SpareEvents {
+ public:
+  explicit SpareEvents(Device /*device*/) {}
+
+  // The device must be current.
+  cudaEvent_t take() {
+    cudaEvent_t event = nullptr;
+    if (const std::lock_guard lock(mutex_); !events_.empty()) {
+      event = events_.back();
+      events_.pop_back();
+      return event;
+    }
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreateWithFlags");
+    return event;
+  }
+
+  void give_back(cudaEvent_t event) {
+    const std::lock_guard lock(mutex_);
+    events_.push_back(event);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<cudaEvent_t> events_;
+};
 
 }  // namespace
 
@@ -32,13 +62,13 @@ void Stream::wait(const Event& event) const {
 
 void Stream::synchronize() const { Event(*this).synchronize(); }
 
-Event::Event(const Stream& stream) : device_(stream.device()) {
-  make_current(stream.device());
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreateWithFlags");
-  handle_.reset(event);
-  check(cudaEventRecord(event, stream.handle()), "cudaEventRecord");
+Event::Event(const Stream& stream) : handle_(nullptr, Recycle{stream.device()}) {
+  make_current(device());
+  handle_.reset(per_device<SpareEvents>(device()).take());
+  check(cudaEventRecord(handle(), stream.handle()), "cudaEventRecord");
 }
+
+void Event::Recycle::operator()(cudaEvent_t event) const { per_device<SpareEvents>(device).give_back(event); }
 
 bool Event::done() const {
   const cudaError_t status = cudaEventQuery(handle());
@@ -51,11 +81,11 @@ bool Event::done() const {
 }
 
 void Event::synchronize() const {
-  if (is_watched(device_)) {
-    for (const Backoff backoff; !done() && poll_watchers(device_);) backoff.rest();
+  if (is_watched(device())) {
+    for (const Backoff backoff; !done() && poll_watchers(device());) backoff.rest();
   }
   check(cudaEventSynchronize(handle()), "cudaEventSynchronize");
-  poll_watchers(device_);  // giving up on work also lets the event pass
+  poll_watchers(device());  // giving up on work also lets the event pass
 }
 
 StreamGuard::StreamGuard(Stream stream)

@@ -35,25 +35,27 @@ class Stream {
   int multiprocessors_ = 0;
 };
 
-/// The point that a stream's queue had reached when the event was made.
+/// The point that a stream's queue had reached when the event was made. Destroying one makes no CUDA call.
 class Event {
  public:
   /// Leaves the stream's device current.
   explicit Event(const Stream& stream);
 
   cudaEvent_t handle() const { return handle_.get(); }
-  /// Whether the device has passed that point. Never blocks.
+  /// Whether the device has passed that point. It waits for no work, but can wait for a lock in the driver.
   bool done() const;
   /// Blocks the host until it has. Throws if a `Watcher` of the device gives up.
   void synchronize() const;
 
  private:
-  struct Destroy {
-    void operator()(cudaEvent_t event) const { cudaEventDestroy(event); }
+  struct Recycle {
+    Device device;
+    void operator()(cudaEvent_t event) const;
   };
 
-  std::unique_ptr<CUevent_st, Destroy> handle_;
-  Device device_;
+  Device device() const { return handle_.get_deleter().device; }
+
+  std::unique_ptr<CUevent_st, Recycle> handle_;
 };
 
 /// Sends this thread's work for one device to `stream` instead of the compute stream that all threads

@@ -1,6 +1,7 @@
 #include <utility>
 
 #include <lockstep/kernels/cuda/check.h>
+#include <lockstep/kernels/cuda/out_of_memory.h>
 #include <lockstep/kernels/cuda/per_device.h>
 #include <lockstep/kernels/cuda/stream_capture.h>
 
@@ -98,9 +99,11 @@ void StreamCapture::end() {
   check(stop(graph), "cudaStreamEndCapture");
   const std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> owned(graph, cudaGraphDestroy);
   activate(device());
-  cudaGraphExec_t executable = nullptr;
-  check(cudaGraphInstantiate(&executable, graph, 0), "cudaGraphInstantiate");
-  executable_ = executable;
+  executable_ = retry_with_empty_cache(device(), [&] {
+    cudaGraphExec_t executable = nullptr;
+    check(cudaGraphInstantiate(&executable, graph, 0), "cudaGraphInstantiate");
+    return executable;
+  });
   for (Constant& constant : constants_) {
     runtime(device()).write(constant.memory.data, constant.unsent.data(), constant.memory.bytes);
     constant.unsent = std::vector<char>();
