@@ -4,6 +4,7 @@
 
 #include <lockstep/amp/autocast.h>
 #include <lockstep/amp/grad_scaler.h>
+#include <lockstep/amp/tf32.h>
 #include <lockstep/core/activations.h>
 #include <lockstep/core/anomaly.h>
 #include <lockstep/core/attention.h>

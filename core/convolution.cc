@@ -45,7 +45,8 @@ Tensor convolve(const char* op, Result result, const ConvGeometry& geometry, con
                                            .geometry = geometry,
                                            .x = array(Result::X),
                                            .w = array(Result::W),
-                                           .y = array(Result::Y)});
+                                           .y = array(Result::Y),
+                                           .tf32 = thread_modes.tf32});
   }
   if (bias.defined())
     map_into<formula::Add>(op, out, {out, bias.detach().reshape({out.size(1), 1, 1})}, out.dtype());

@@ -28,8 +28,8 @@ struct Signature {
 
   bool operator==(const Signature& other) const {
     return layouts == other.layouts && modes.grad == other.modes.grad &&
-           modes.autocast == other.modes.autocast && generator.lock() == other.generator.lock() &&
-           fault == other.fault;
+           modes.autocast == other.modes.autocast && modes.tf32 == other.modes.tf32 &&
+           generator.lock() == other.generator.lock() && fault == other.fault;
   }
 
   std::vector<std::optional<std::pair<Shape, DType>>> layouts;
@@ -147,10 +147,13 @@ class CudaGraphImpl {
       thrown = std::current_exception();
     }
     // After an exception too: the host has counted what was recorded so far, so the device must catch up.
+    const std::string nothing_done = "CudaGraph: the capture failed, and none of this call's work was done: ";
     try {
       recording.finish();
+    } catch (const OutOfMemoryError& error) {
+      throw OutOfMemoryError(nothing_done + error.what());
     } catch (const Error& error) {
-      fail("CudaGraph: the capture failed, and none of this call's work was done: ", error.what());
+      fail(nothing_done, error.what());
     }
     if (thrown) std::rethrow_exception(thrown);
     if (const std::string open = recording.left_open(); !open.empty())

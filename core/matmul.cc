@@ -75,7 +75,8 @@ Tensor multiply(const char* op, Factor a, Factor b, const Tensor& bias, bool int
                                   .bias = data(dense_bias),
                                   .out = data(out),
                                   .groups = batch.size() == 2 ? batch[0] : 1,
-                                  .interleaved = interleaved});
+                                  .interleaved = interleaved,
+                                  .tf32 = thread_modes.tf32});
   return out;
 }
 
@@ -102,7 +103,8 @@ Tensor give_product(Backward& pass, int input, const char* op, Factor a, Factor 
                                     .accumulate = deposit.accumulate,
                                     .alpha = deposit.factor,
                                     .wide_out = true,
-                                    .row_sums = data(sums)});
+                                    .row_sums = data(sums),
+                                    .tf32 = thread_modes.tf32});
   };
   const bool is_plain = a.tensor.dim() == 2 && a.tensor.numel() > 0 && b.tensor.numel() > 0;
   if (!is_plain || !pass.deposit(input, std::cref(write)))

@@ -70,6 +70,7 @@ struct OpNode : Node, std::enable_shared_from_this<OpNode> {
   BackwardFunction backward;
   std::shared_ptr<Segment> segment;  ///< what recomputes the dropped tensors
   bool due = false;                  ///< whether a pass is going to need them
+  bool tf32 = thread_modes.tf32;     ///< the forward's choice, which `backward` runs under
 };
 
 /// A leaf's gradient buffer, for a kernel that can add to it without a temporary.

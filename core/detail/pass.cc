@@ -193,6 +193,7 @@ void Pass::run(const Tensor& seed, bool retain_graph, const LeafSink& sink) {
       const kernels::Span span(kernels::SpanKind::Backward, node.name);
       if (detecting_anomalies) check_incoming(node, task.gradient);
       Step step(*this, task, task.target ? task.gradient : std::move(task.gradient), sink);
+      const ModeGuard modes({.grad = thread_modes.grad, .internal = true, .tf32 = node.tf32});
       node.backward(step);
     }
     if (!retain_graph) node.release_saved();

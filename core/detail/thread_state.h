@@ -11,6 +11,7 @@ struct Modes {
   bool grad = true;
   DType autocast = DType::F32;  ///< F32 is off
   bool internal = false;        ///< the ops are the library's own bookkeeping, or compute gradients
+  bool tf32 = false;            ///< f32 products and convolutions may round their inputs
 };
 
 inline constinit thread_local Modes thread_modes;
