@@ -1,10 +1,10 @@
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 #include <string_view>
 #include <utility>
 
 #include <lockstep/dist/cuda/communicator.h>
+#include <lockstep/dist/cuda/nccl_environment.h>
 #include <lockstep/kernels/fail.h>
 
 namespace lockstep::detail {
@@ -20,19 +20,9 @@ constexpr dist::Seconds kLongestFinalize{5};
 
 constexpr char kIdMark = '=';
 
-std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
 // Empty, or the mark and an id, or why this rank cannot go on.
 std::string make_offer(int rank) {
-  if (const auto blocking = variable("NCCL_COMM_BLOCKING"); !blocking.empty() && blocking != "0") {
-    return "NCCL_COMM_BLOCKING is set, and with it a dead rank would hang the others; unset it";
-  }
-  if (!variable("NCCL_COMM_ID").empty()) {
-    return "NCCL_COMM_ID is set, but each communicator needs an id of its own; unset it";
-  }
+  if (std::string problem = prepare_nccl_environment(); !problem.empty()) return problem;
   if (rank != 0) return {};
   ncclUniqueId id;
   const ncclResult_t result = ncclGetUniqueId(&id);
@@ -58,6 +48,8 @@ ncclUniqueId share_new_id(Group& group) {
 
 Communicator::Communicator(Group& group, Device device) : group_(group) {
   kernels::cuda::activate(device);
+  // NCCL allocates outside our cache. One rank cannot repeat a start that failed, so the room is made first.
+  empty_cache(device);
   const ncclUniqueId id = share_new_id(group);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
@@ -72,13 +64,13 @@ void Communicator::issue(const std::string& what, const kernels::cuda::Stream& s
   try {
     if (failure_) std::rethrow_exception(failure_);
     complete(call(handle_.get()), what);
-    // Recording may block on a full queue, which only an abort by another thread would empty.
+    if (unfinished_.empty()) oldest_since_ = Clock::now();
+    unfinished_.push_back({what, nullptr});
     lock.unlock();
-    kernels::cuda::Event end(stream);
+    auto end = std::make_shared<const kernels::cuda::Event>(stream);
     lock.lock();
     if (failure_) std::rethrow_exception(failure_);
-    if (unfinished_.empty()) oldest_since_ = Clock::now();
-    unfinished_.push_back({what, std::move(end)});
+    unfinished_.back().end = std::move(end);
   } catch (...) {
     if (!lock) lock.lock();
     abort(std::current_exception());
@@ -88,26 +80,58 @@ void Communicator::issue(const std::string& what, const kernels::cuda::Stream& s
 }
 
 bool Communicator::poll() {
+  supervise();
   const std::lock_guard lock(mutex_);
-  review_work();
   if (!lost_work_) return !unfinished_.empty();
   reported_ = true;
   std::rethrow_exception(failure_);
 }
 
-void Communicator::supervise() noexcept {
+bool Communicator::supervise() noexcept {
+  forget_finished_work();
+  return abort_if_overdue();
+}
+
+void Communicator::forget_finished_work() noexcept {
+  std::unique_lock lock(mutex_);
+  try {
+    while (!unfinished_.empty() && unfinished_.front().end) {
+      const std::shared_ptr<const kernels::cuda::Event> end = unfinished_.front().end;
+      lock.unlock();
+      if (!end->done()) return;
+      lock.lock();
+      // Another thread may have seen it first, or aborted.
+      if (unfinished_.empty() || unfinished_.front().end != end) continue;
+      unfinished_.pop_front();
+      oldest_since_ = Clock::now();
+    }
+  } catch (...) {
+    if (!lock) lock.lock();
+    abort(std::current_exception());
+  }
+}
+
+bool Communicator::abort_if_overdue() noexcept {
   const std::lock_guard lock(mutex_);
-  review_work();
+  if (unfinished_.empty()) return false;
+  try {
+    const std::string& what = unfinished_.front().what;
+    if (const ncclResult_t result = state(); result != ncclSuccess && result != ncclInProgress)
+      raise(result, what);
+    check_progress(what, oldest_since_);
+  } catch (...) {
+    abort(std::current_exception());
+  }
+  return !unfinished_.empty();
 }
 
 std::exception_ptr Communicator::close(bool at_once) noexcept {
+  for (const Backoff backoff; supervise() && !at_once;) backoff.rest();
   const std::lock_guard lock(mutex_);
-  review_work();
-  if (!at_once) {
-    for (const Backoff backoff; !unfinished_.empty(); review_work()) backoff.rest();
-    if (handle_) finalize();
-  } else if (!unfinished_.empty()) {
+  if (!unfinished_.empty()) {
     group_.abandon(concat("an exception ended its group during ", unfinished_.front().what));
+  } else if (handle_ && !at_once) {
+    finalize();
   }
   handle_.reset();
   unfinished_.clear();
@@ -120,9 +144,24 @@ ncclResult_t Communicator::state() const {
   return query == ncclSuccess ? state : query;
 }
 
-std::string Communicator::describe(ncclResult_t result) const {
-  const std::string_view detail = ncclGetLastError(handle_.get());
-  return concat(ncclGetErrorString(result), detail.empty() ? "" : ": ", detail);
+void Communicator::raise(ncclResult_t result, const std::string& what) {
+  const std::string_view last_error = ncclGetLastError(handle_.get());
+  const std::string cause =
+      concat(" (NCCL: ", ncclGetErrorString(result), last_error.empty() ? "" : ": ", last_error, ")");
+  const auto mentions = [&](const char* words) { return cause.find(words) != std::string::npos; };
+  if (result == ncclRemoteError || result == ncclSystemError) group_.fail_waiting(what + cause);
+
+  // NCCL has no status for a failed allocation. It quotes CUDA, or says "Failed to CUDA calloc" or the like.
+  const bool out_of_memory =
+      result == ncclUnhandledCudaError && (mentions("out of memory") || mentions("Failed to CUDA"));
+  std::string why =
+      concat(out_of_memory ? "out of memory: " : "", what, " failed on rank ", group_.rank(), cause);
+  if (out_of_memory) why += "; the group is broken, so start the job again with a smaller batch";
+  if (mentions("Duplicate GPU"))
+    why += "; each rank needs a GPU of its own, such as Device::cuda(group.local_rank())";
+  group_.abandon(why);
+  if (out_of_memory) throw OutOfMemoryError(why);
+  throw dist::CommunicationError(why);
 }
 
 // Until the state is success, the call's kernel may not be on its stream, and NCCL takes no other call.
@@ -132,16 +171,7 @@ void Communicator::complete(ncclResult_t result, const std::string& what) {
     check_progress(what, start);
     backoff.rest();
   }
-  if (result == ncclSuccess) return;
-  if (result == ncclRemoteError || result == ncclSystemError) {
-    group_.fail_waiting(concat(what, " (NCCL: ", describe(result), ")"));
-  }
-  std::string why = concat(what, " failed on rank ", group_.rank(), " (NCCL: ", describe(result), ")");
-  if (why.find("Duplicate GPU") != std::string::npos) {
-    why += "; each rank needs a GPU of its own, such as Device::cuda(group.local_rank())";
-  }
-  group_.abandon(why);
-  throw dist::CommunicationError(why);
+  if (result != ncclSuccess) raise(result, what);
 }
 
 void Communicator::check_progress(const std::string& what, Clock::time_point since) {
@@ -152,22 +182,6 @@ void Communicator::check_progress(const std::string& what, Clock::time_point sin
   } catch (const Error&) {
     if (!broken_since_) broken_since_ = now;
     if (now - *broken_since_ > kGraceWhenBroken) throw;
-  }
-}
-
-void Communicator::review_work() noexcept {
-  try {
-    for (; !unfinished_.empty() && unfinished_.front().end.done(); unfinished_.pop_front()) {
-      oldest_since_ = Clock::now();
-    }
-    if (unfinished_.empty()) return;
-    const std::string& what = unfinished_.front().what;
-    if (const ncclResult_t result = state(); result != ncclSuccess) {
-      group_.fail_waiting(concat(what, " (NCCL: ", describe(result), ")"));
-    }
-    check_progress(what, oldest_since_);
-  } catch (...) {
-    abort(std::current_exception());
   }
 }
 

@@ -13,7 +13,10 @@
 namespace lockstep::detail {
 
 /// A non-blocking NCCL communicator with a deadline, which NCCL itself lacks. It is aborted when its work
-/// fails, takes too long, or is stranded by a broken group. Safe from any thread.
+/// fails, takes too long, or is stranded by a broken group. Safe from any thread, if one at a time issues.
+///
+/// Any CUDA call can block behind a collective that never ends, until that is aborted. So this class makes no
+/// CUDA call while it holds the mutex that an abort needs.
 class Communicator final : public kernels::cuda::Watcher {
  public:
   using Call = std::function<ncclResult_t(ncclComm_t)>;
@@ -26,7 +29,10 @@ class Communicator final : public kernels::cuda::Watcher {
 
   bool poll() override;
   /// A poll that keeps any failure for the next caller who can throw it.
-  void supervise() noexcept;
+  bool supervise() noexcept;
+  /// The half of `supervise` that needs no CUDA call, and so takes work for unfinished until the other half
+  /// has seen it end. Returns whether any is left.
+  bool abort_if_overdue() noexcept;
 
   /// Lets the work finish and shuts down, or aborts if it cannot or `at_once`. The group is not used again.
   /// Returns the reason if work was lost and nobody has been told.
@@ -41,15 +47,16 @@ class Communicator final : public kernels::cuda::Watcher {
 
   struct Work {
     std::string what;
-    kernels::cuda::Event end;
+    std::shared_ptr<const kernels::cuda::Event> end;  ///< null until it is recorded
   };
+
+  void forget_finished_work() noexcept;
 
   // These need the lock.
   ncclResult_t state() const;
-  std::string describe(ncclResult_t result) const;
+  [[noreturn]] void raise(ncclResult_t result, const std::string& what);
   void complete(ncclResult_t result, const std::string& what);
   void check_progress(const std::string& what, Clock::time_point since);
-  void review_work() noexcept;
   void abort(const std::exception_ptr& reason) noexcept;
   void finalize() noexcept;
 

@@ -1,9 +1,6 @@
-#include <condition_variable>
-#include <thread>
-
 #include <lockstep/core/detail/tensor_impl.h>
 #include <lockstep/dist/cuda/communicator.h>
-#include <lockstep/dist/detail/signal_block.h>
+#include <lockstep/dist/cuda/watchdog.h>
 #include <lockstep/kernels/cuda/per_device.h>
 #include <lockstep/kernels/fail.h>
 
@@ -13,8 +10,6 @@ namespace {
 using kernels::cuda::activate;
 using kernels::cuda::Event;
 using kernels::cuda::Stream;
-
-constexpr std::chrono::milliseconds kWatchdogPeriod{50};
 
 ncclDataType_t nccl_type(DType dtype) {
   switch (dtype) {
@@ -54,9 +49,8 @@ class NcclTransport final : public Transport {
  public:
   NcclTransport(Group& group, Device device)
       : stream_(kernels::cuda::per_device<CommunicationStream>(device)),
-        communicator_(std::make_shared<Communicator>(group, device)) {
-    const SignalBlock block;
-    watchdog_ = std::jthread([this](const std::stop_token& stop) { keep_watch(stop); });
+        communicator_(std::make_shared<Communicator>(group, device)),
+        watchdog_(*communicator_, group, device) {
     kernels::cuda::watch(device, communicator_);
   }
 
@@ -112,25 +106,13 @@ class NcclTransport final : public Transport {
                          call);
   }
 
-  // Our own waits poll. This is for those inside CUDA, as in a launch on a full queue, which only an abort
-  // ends.
-  void keep_watch(const std::stop_token& stop) {
-    cudaSetDevice(stream_.device().index());  // or the first query would make a context on GPU 0
-    std::mutex mutex;
-    std::condition_variable_any never;
-    std::unique_lock lock(mutex);
-    while (!never.wait_for(lock, stop, kWatchdogPeriod, [&] { return stop.stop_requested(); })) {
-      communicator_->supervise();
-    }
-  }
-
   const Stream& stream_;
   std::shared_ptr<Communicator> communicator_;
   /// Held until the compute stream has waited, after which its order makes reuse safe. Unlike deferring each
   /// block behind an event, that keeps memory use independent of timing.
   std::vector<std::shared_ptr<Storage>> in_use_;
   int exceptions_at_start_ = std::uncaught_exceptions();
-  std::jthread watchdog_;
+  Watchdog watchdog_;
 };
 
 }  // namespace
