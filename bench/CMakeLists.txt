@@ -1,5 +1,10 @@
-add_executable(workloads main.cc workloads.cc)
-target_link_libraries(workloads PRIVATE lockstep_t5 samples_common)
+# The objects are not tied to a backend, so that the tests can also link them to the emulated one.
+add_library(workload_objects OBJECT workloads.cc)
+target_include_directories(workload_objects PUBLIC . ${PROJECT_SOURCE_DIR}/samples)
+target_link_libraries(workload_objects PUBLIC lockstep_headers)
+
+add_executable(workloads main.cc)
+target_link_libraries(workloads PRIVATE workload_objects lockstep_t5 samples_common)
 
 add_executable(scaling scaling.cc)
 target_link_libraries(scaling PRIVATE samples_common)

@@ -13,11 +13,18 @@ from pathlib import Path
 import chart
 
 BENCH = Path(__file__).resolve().parent
-NAMES = ["update_large", "update_many", "mlp_step", "wgan_gp_iteration", "t5_step"]
-STEPS = NAMES[2:]
+STEPS = ["mlp_step", "wgan_gp_iteration", "t5_step"]
+MODELS = ["gpt2_step", "long_context", "resnet18_step", "resnet50_step"]
+NAMES = ["update_large", "update_many", *STEPS, *MODELS]
+# The updates have no forward to compile, and torch.compile has no second derivative for the gradient penalty.
+COMPILABLE = [*MODELS, "t5_step", "mlp_step"]
 PARTS = [*NAMES, "precisions", "data_parallel", "scaling"]
 
 Figures = dict[str, float]
+
+
+class Failed(Exception):
+    """A program did not give its figures."""
 
 
 @dataclass
@@ -26,6 +33,7 @@ class Bench:
     device: str
     threads: int
     rounds: int
+    precision: str | None
 
     def run(self, command: list[str], threads: int | None = None) -> str:
         """In a fresh process, so that neither side's threads or memory disturb the other."""
@@ -33,7 +41,9 @@ class Bench:
         environment = os.environ | {"OMP_NUM_THREADS": count, "MKL_NUM_THREADS": count}
         result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         if result.returncode != 0:
-            sys.exit(f"{result.stderr}compare.py: '{' '.join(command)}' exited with {result.returncode}")
+            raise Failed(f"{result.stderr}compare.py: '{' '.join(command)}' exited with {result.returncode}")
+        # Such as the notice of a fallback.
+        sys.stderr.writelines(line for line in result.stderr.splitlines(True) if line.startswith("lockstep:"))
         return result.stdout
 
     def figures(self, command: list[str], threads: int | None = None) -> Figures:
@@ -70,25 +80,38 @@ def row(name: str, *cells: str | float) -> None:
     )
 
 
-def compare_workloads(bench: Bench, names: list[str]) -> dict[str, list[float]]:
-    """Returns each workload's ratio in each round."""
+def compare_workload(bench: Bench, name: str, compiled: bool) -> list[float]:
+    """Prints a row, and returns the ratio in each round."""
+    both = ["--precision", bench.precision] if bench.precision else []
+    their_command = bench.theirs(name, *both, *(["--compile"] if compiled else []))
+    ours, theirs = bench.in_turns([bench.ours(name, *both), their_command])
+    their_peak = theirs[0].get("mib") or bench.figures([*their_command, "--memory"])["mib"]
+    resident = (median(side, "resident_mib") for side in (ours, theirs))
+    fallbacks = [f"{median(ours, 'fallbacks'):.0f} fallbacks"] if "fallbacks" in ours[0] else []
+    row(
+        name,
+        median(ours),
+        median(theirs),
+        median(ours, "mib"),
+        their_peak,
+        *resident,
+        ratio(theirs, ours),
+        *fallbacks,
+    )
+    return [a["ms"] / b["ms"] for a, b in zip(theirs, ours, strict=True)]
+
+
+def compare_workloads(bench: Bench, names: list[str], compiled: bool) -> dict[str, list[float]]:
+    """Returns the ratios of those that ran. One that fails, as for lack of memory, does not stop the others."""
     ratios = {}
     row("", "time, ms", "", "tensors, MiB", "", "resident, MiB")
-    row("workload", *3 * ("Lockstep", "PyTorch"), "ratio of times (range)")
+    row("workload", *3 * ("Lockstep", "torch.compile" if compiled else "PyTorch"), "ratio of times (range)")
     for name in names:
-        ours, theirs = bench.in_turns([bench.ours(name), bench.theirs(name)])
-        their_peak = bench.figures(bench.theirs(name, "--memory"))["mib"]
-        resident = (median(side, "resident_mib") for side in (ours, theirs))
-        row(
-            name,
-            median(ours),
-            median(theirs),
-            median(ours, "mib"),
-            their_peak,
-            *resident,
-            ratio(theirs, ours),
-        )
-        ratios[name] = [a["ms"] / b["ms"] for a, b in zip(theirs, ours, strict=True)]
+        try:
+            ratios[name] = compare_workload(bench, name, compiled)
+        except Failed as failure:
+            print(failure, file=sys.stderr)
+            row(name, "failed")
     return ratios
 
 
@@ -129,36 +152,47 @@ def positive(text: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default all: {', '.join(PARTS)}")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default all")
+    parser.add_argument(
+        "--compile", action="store_true", help=f"against torch.compile: {', '.join(COMPILABLE)}"
+    )
+    parser.add_argument("--precision", choices=["fp32", "bf16"], help="by default bf16 on a GPU, else fp32")
     parser.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
     parser.add_argument("--threads", type=positive, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=positive, default=3, help="turns that each side takes")
     parser.add_argument("--programs", type=Path, default=BENCH.parent / "build/bin", metavar="DIR")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the ratios; needs matplotlib")
     args = parser.parse_args()
-    parts = args.parts or PARTS
+    choices = COMPILABLE if args.compile else PARTS
+    # At a CPU's speed, ResNet-50 would only repeat what ResNet-18 shows.
+    parts = args.parts or [part for part in choices if part != "resnet50_step" or args.device != "cpu"]
     for part in parts:
-        if part not in PARTS:
-            parser.error(f"unknown part '{part}'; choose from {', '.join(PARTS)}")
+        if part not in choices:
+            parser.error(f"unknown part '{part}'; choose from {', '.join(choices)}")
     if not (args.programs / "workloads").is_file():
         parser.error(f"there is no {args.programs / 'workloads'}; run: cmake --build build --target bench")
     for package in ["torch", "matplotlib"] if args.chart else ["torch"]:
         if importlib.util.find_spec(package) is None:
             parser.error(f"{sys.executable} has no {package}; run: pip install {package}")
 
-    bench = Bench(args.programs.resolve(), args.device, args.threads, args.rounds)
+    bench = Bench(args.programs.resolve(), args.device, args.threads, args.rounds, args.precision)
     print(f"{bench.device}, {bench.threads} threads, medians of {bench.rounds} rounds")
-    if names := [part for part in parts if part in NAMES]:
-        ratios = compare_workloads(bench, names)
-        if args.chart:
-            chart.draw(ratios, f"{bench.device.upper()}, {bench.threads} threads", args.chart)
+    names = [part for part in parts if part in NAMES]
+    ratios = compare_workloads(bench, names, args.compile) if names else {}
+    if args.chart and ratios:
+        chart.draw(ratios, f"{bench.device.upper()}, {bench.threads} threads", args.chart)
     if "precisions" in parts:
         compare_precisions(bench)
     if "data_parallel" in parts:
         compare_data_parallel(bench)
     if "scaling" in parts:
         print(bench.run([str(bench.programs / "scaling"), "--device", bench.device]), end="")
+    if failed := [name for name in names if name not in ratios]:
+        raise Failed(f"compare.py: no figures for {', '.join(failed)}")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except Failed as error:
+        sys.exit(str(error))

@@ -39,11 +39,6 @@ class Critic(nn.Module):  # type: ignore[misc]
         return self.fc(x.flatten(1)).float()
 
 
-def autocast(device: torch.device) -> torch.autocast:
-    """bf16 on a GPU and fp32 on the CPU."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
-
-
 def minimise(loss: Tensor, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     optimizer.zero_grad()
     loss.backward(inputs=list(model.parameters()))
@@ -51,10 +46,11 @@ def minimise(loss: Tensor, model: nn.Module, optimizer: torch.optim.Optimizer) -
 
 
 class Trainer:
-    def __init__(self, images: Tensor) -> None:
+    def __init__(self, images: Tensor, bf16: bool) -> None:
         """`images` is uint8 [N, 28, 28]. Training runs on its device."""
         self.images = images.unsqueeze(1)
         self.device = images.device
+        self.autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=bf16)
         self.generator = Generator().to(self.device)
         self.critic = Critic().to(self.device)
         self.generator_optimizer, self.critic_optimizer = (
@@ -65,7 +61,7 @@ class Trainer:
     def iterate(self) -> None:
         for _ in range(CRITIC_STEPS):
             minimise(self.critic_loss(), self.critic, self.critic_optimizer)
-        with autocast(self.device):
+        with self.autocast:
             loss = -self.critic(self.generator(self.noise())).mean()
         minimise(loss, self.generator, self.generator_optimizer)
 
@@ -75,7 +71,7 @@ class Trainer:
     def critic_loss(self) -> Tensor:
         picks = torch.randint(len(self.images), (BATCH_SIZE,), device=self.device)
         real = self.images.index_select(0, picks).float() / 127.5 - 1
-        with autocast(self.device):
+        with self.autocast:
             with torch.no_grad():
                 fake = self.generator(self.noise()).float()
             mixed = real.lerp(fake, torch.rand(BATCH_SIZE, 1, 1, 1, device=self.device)).requires_grad_()

@@ -1,4 +1,4 @@
-"""Prints the time or the memory of PyTorch's fastest eager form of a workload in workloads.cc, as JSON."""
+"""Prints the time or the memory of PyTorch's fastest form of a workload in workloads.cc, as JSON."""
 
 import argparse
 import itertools
@@ -6,15 +6,25 @@ import json
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from pytorch_gpt2 import Config, Gpt2
+from pytorch_resnet import CLASSES, ResNet, resnet18, resnet50
 from pytorch_t5 import VOCABULARY, T5Small
-from pytorch_wgan import Trainer, autocast
+from pytorch_wgan import Trainer
 
 Run = Callable[[], None]
+
+
+@dataclass
+class Setup:
+    device: torch.device
+    bf16: bool
+    compiled: bool
 
 
 def median_ms(device: torch.device, run: Run, warm_up: int, timed: int) -> float:
@@ -51,68 +61,93 @@ def update(device: torch.device, shapes: list[tuple[int, ...]]) -> Run:
     return run
 
 
-def update_large(device: torch.device) -> Run:
+def update_large(setup: Setup) -> Run:
     width = 768
     gpt2: list[tuple[int, ...]] = [(50257, width), (1024, width), (width,), (width,)]
     for _ in range(12):
         gpt2 += [(width,)] * 4
         for weight in (width, 3 * width), (width, width), (width, 4 * width), (4 * width, width):
             gpt2 += [weight, weight[1:]]
-    return update(device, gpt2)
+    return update(setup.device, gpt2)
 
 
-def update_many(device: torch.device) -> Run:
-    return update(device, [(1024,)] * 1000)
+def update_many(setup: Setup) -> Run:
+    return update(setup.device, [(1024,)] * 1000)
 
 
-def mlp_step(device: torch.device) -> Run:
-    model = nn.Sequential(nn.Linear(100, 10), nn.ReLU(), nn.Linear(10, 1)).to(device)
+def train(setup: Setup, model: nn.Module, loss: Callable[[], Tensor]) -> Run:
+    """Trains `model` on the same batch again and again."""
     params = list(model.parameters())
     optimizer = torch.optim.AdamW(params, fused=True)
-    inputs = torch.randn(32, 100, device=device)
-    target = torch.randn(32, 1, device=device)
+    if setup.compiled:
+        loss = torch.compile(loss)
 
     def run() -> None:
         optimizer.zero_grad()
-        with autocast(device):
-            loss = nn.functional.mse_loss(model(inputs), target)
-        loss.backward()
+        with torch.autocast(setup.device.type, torch.bfloat16, enabled=setup.bf16):
+            value = loss()
+        value.backward()
         nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
         optimizer.step()
 
     return run
 
 
-def wgan_gp_iteration(device: torch.device) -> Run:
-    trainer = Trainer(torch.randint(256, (1024, 28, 28), dtype=torch.uint8, device=device))
+def mlp_step(setup: Setup) -> Run:
+    model = nn.Sequential(nn.Linear(100, 10), nn.ReLU(), nn.Linear(10, 1)).to(setup.device)
+    inputs = torch.randn(32, 100, device=setup.device)
+    target = torch.randn(32, 1, device=setup.device)
+    return train(setup, model, lambda: nn.functional.mse_loss(model(inputs), target))
+
+
+def wgan_gp_iteration(setup: Setup) -> Run:
+    trainer = Trainer(torch.randint(256, (1024, 28, 28), dtype=torch.uint8, device=setup.device), setup.bf16)
     return trainer.iterate
 
 
-def t5_step(device: torch.device) -> Run:
-    model = T5Small().to(device)
-    params = list(model.parameters())
-    optimizer = torch.optim.AdamW(params, fused=True)
-    source = torch.randint(2, VOCABULARY, (8, 64), device=device)
-    labels = torch.randint(2, VOCABULARY, (8, 32), device=device)
+def t5_step(setup: Setup) -> Run:
+    model = T5Small().to(setup.device)
+    source = torch.randint(2, VOCABULARY, (8, 64), device=setup.device)
+    labels = torch.randint(2, VOCABULARY, (8, 32), device=setup.device)
+    return train(setup, model, lambda: model(source, labels))
 
-    def run() -> None:
-        optimizer.zero_grad()
-        with autocast(device):
-            loss = model(source, labels)
-        loss.backward()
-        nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
-        optimizer.step()
 
-    return run
+def train_gpt2(setup: Setup, config: Config, batch: int) -> Run:
+    model = Gpt2(config).to(setup.device)
+    ids, targets = (
+        torch.randint(config.vocabulary, (batch, config.context), device=setup.device) for _ in range(2)
+    )
+    return train(setup, model, lambda: model(ids, targets))
+
+
+def gpt2_step(setup: Setup) -> Run:
+    return train_gpt2(setup, Config(), 16 if setup.device.type == "cuda" else 1)
+
+
+def long_context(setup: Setup) -> Run:
+    batch, context = (4, 16384) if setup.device.type == "cuda" else (1, 4096)
+    return train_gpt2(setup, Config(vocabulary=256, context=context, layers=4, heads=4, width=256), batch)
+
+
+def train_resnet(setup: Setup, model: ResNet) -> Run:
+    model.to(setup.device, memory_format=torch.channels_last)
+    batch = 256 if setup.device.type == "cuda" else 16
+    images = torch.randn(batch, 3, 224, 224, device=setup.device).to(memory_format=torch.channels_last)
+    labels = torch.randint(CLASSES, (batch,), device=setup.device)
+    return train(setup, model, lambda: nn.functional.cross_entropy(model(images), labels))
 
 
 # With the numbers of warm-up and timed runs.
-WORKLOADS: dict[str, tuple[Callable[[torch.device], Run], int, int]] = {
+WORKLOADS: dict[str, tuple[Callable[[Setup], Run], int, int]] = {
     "update_large": (update_large, 3, 15),
     "update_many": (update_many, 20, 101),
     "mlp_step": (mlp_step, 100, 2001),
     "wgan_gp_iteration": (wgan_gp_iteration, 3, 9),
     "t5_step": (t5_step, 2, 7),
+    "gpt2_step": (gpt2_step, 2, 5),
+    "long_context": (long_context, 2, 5),
+    "resnet18_step": (lambda setup: train_resnet(setup, resnet18()), 2, 5),
+    "resnet50_step": (lambda setup: train_resnet(setup, resnet50()), 2, 5),
 }
 
 
@@ -121,30 +156,28 @@ def status_mib(name: str) -> float:
     return int(words[words.index(name) + 1]) / 1024
 
 
-def time_and_growth(name: str, device: torch.device) -> dict[str, float]:
-    set_up, warm_up, timed = WORKLOADS[name]
+def time_and_growth(name: str, setup: Setup) -> dict[str, float]:
+    """On a GPU also the peak of tensors, which its allocator counts at no cost."""
+    start, warm_up, timed = WORKLOADS[name]
     # A first optimizer imports much of PyTorch, which is not the workload's memory.
     torch.optim.AdamW([torch.zeros(1, requires_grad=True)])
     resident = status_mib("VmRSS:")
-    milliseconds = median_ms(device, set_up(device), warm_up, timed)
-    return {"ms": milliseconds, "resident_mib": status_mib("VmHWM:") - resident}
+    milliseconds = median_ms(setup.device, start(setup), warm_up, timed)
+    figures = {"ms": milliseconds, "resident_mib": status_mib("VmHWM:") - resident}
+    if setup.device.type == "cuda":
+        figures["mib"] = torch.cuda.max_memory_allocated(setup.device) / 2**20
+    return figures
 
 
-def peak_mib(name: str, device: torch.device) -> float:
+def peak_mib(name: str, setup: Setup) -> float:
     """The most that tensors held at once, over the set-up and two runs."""
-
-    def work() -> None:
-        median_ms(device, WORKLOADS[name][0](device), 1, 1)
-
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        work()
-        return float(torch.cuda.max_memory_allocated(device)) / 2**20
+    if setup.device.type == "cuda":
+        return time_and_growth(name, setup)["mib"]
     # The CPU's allocator keeps no statistics, but tells the profiler of every call.
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
     ) as profile:
-        work()
+        median_ms(setup.device, WORKLOADS[name][0](setup), 1, 1)
     calls = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     calls.sort(key=lambda event: event.start_ns())
     return float(max(itertools.accumulate(event.nbytes() for event in calls))) / 2**20
@@ -155,14 +188,16 @@ def main() -> None:
     parser.add_argument("name", choices=WORKLOADS, metavar="NAME", help=", ".join(WORKLOADS))
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--memory", action="store_true", help="print the peak of tensors' MiB instead")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], help="by default bf16 on a GPU, else fp32")
+    parser.add_argument("--compile", action="store_true", help="put forward and backward under torch.compile")
     args = parser.parse_args()
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     device = torch.device(args.device)
+    bf16 = args.precision == "bf16" if args.precision else device.type == "cuda"
+    setup = Setup(device, bf16, args.compile)
     print(
-        json.dumps(
-            {"mib": peak_mib(args.name, device)} if args.memory else time_and_growth(args.name, device)
-        )
+        json.dumps({"mib": peak_mib(args.name, setup)} if args.memory else time_and_growth(args.name, setup))
     )
 
 

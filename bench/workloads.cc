@@ -3,6 +3,8 @@
 #include "workloads.h"
 
 #include "encoder_decoder/model.h"
+#include "gpt2.h"
+#include "resnet.h"
 #include "wgan_gp/wgan.h"
 
 namespace bench {
@@ -109,6 +111,34 @@ void t5_step(const Setup& setup) {
   train(setup, model, [&] { return model.loss(source, {}, labels); });
 }
 
+void train_gpt2(const Setup& setup, const gpt2::Config& config, int64_t batch) {
+  gpt2::Model model(config);
+  model.to(setup.device);
+  const Tensor ids = randint(0, config.vocabulary, {batch, config.context}, {.device = setup.device});
+  const Tensor targets = randint(0, config.vocabulary, ids.shape(), {.device = setup.device});
+  train(setup, model, [&] { return model.loss(ids, targets); });
+}
+
+void gpt2_step(const Setup& setup) { train_gpt2(setup, {}, setup.device.is_cuda() ? 16 : 1); }
+
+void long_context(const Setup& setup) {
+  const bool on_gpu = setup.device.is_cuda();
+  train_gpt2(setup,
+             {.vocabulary = 256, .context = on_gpu ? 16384 : 4096, .layers = 4, .heads = 4, .width = 256},
+             on_gpu ? 4 : 1);
+}
+
+void train_resnet(const Setup& setup, resnet::Model model) {
+  model.to(setup.device);
+  const int64_t batch = setup.device.is_cuda() ? 256 : 16;
+  const Tensor images = randn({batch, 3, 224, 224}, {.device = setup.device});
+  const Tensor labels = randint(0, resnet::kClasses, {batch}, {.device = setup.device});
+  train(setup, model, [&] { return cross_entropy(model(images), labels); });
+}
+
+void resnet18_step(const Setup& setup) { train_resnet(setup, resnet::resnet18()); }
+void resnet50_step(const Setup& setup) { train_resnet(setup, resnet::resnet50()); }
+
 }  // namespace
 
 const std::vector<Workload>& workloads() {
@@ -117,8 +147,20 @@ const std::vector<Workload>& workloads() {
       {"update_many", update_many, {.warm_up = 20, .timed = 101}},
       {"mlp_step", mlp_step, {.warm_up = 100, .timed = 2001}},
       {"wgan_gp_iteration", wgan_gp_iteration, {.warm_up = 3, .timed = 9}},
-      {"t5_step", t5_step, {.warm_up = 2, .timed = 7}}};
+      {"t5_step", t5_step, {.warm_up = 2, .timed = 7}},
+      {"gpt2_step", gpt2_step, {.warm_up = 2, .timed = 5}},
+      {"long_context", long_context, {.warm_up = 2, .timed = 5}},
+      {"resnet18_step", resnet18_step, {.warm_up = 2, .timed = 5}},
+      {"resnet50_step", resnet50_step, {.warm_up = 2, .timed = 5}}};
   return all;
+}
+
+int64_t count_fallbacks(const Run& run) {
+  const Profiler profiler;
+  run();
+  int64_t count = 0;
+  for (const OpProfile& op : profiler.ops()) count += op.fallbacks;
+  return count;
 }
 
 }  // namespace bench

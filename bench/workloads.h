@@ -23,6 +23,10 @@ struct Workload {
   Runs runs;
 };
 
+/// The real models among them are larger on a GPU than on the CPU.
 const std::vector<Workload>& workloads();
+
+/// How often cuBLASLt or cuDNN declines during one eager `run`.
+int64_t count_fallbacks(const Run& run);
 
 }  // namespace bench
