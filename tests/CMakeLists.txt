@@ -38,6 +38,8 @@ if(LOCKSTEP_WITH_CUDA AND LOCKSTEP_EMULATOR)
   add_library(lockstep_emulated_test_objects OBJECT ${emulated_test_sources})
   target_link_libraries(lockstep_emulated_test_objects PRIVATE lockstep_test_objects lockstep_emulator)
   lockstep_unite(lockstep_emulated_test_objects)
+  list(GET CMAKE_CUDA_ARCHITECTURES 0 architecture)
+  target_compile_definitions(lockstep_emulated_test_objects PRIVATE LOCKSTEP_FIRST_CUDA_ARCHITECTURE="${architecture}")
 
   # Makes the library lockstep_<variant> and the program lockstep_tests_<variant>. Takes CHECKED.
   function(lockstep_add_emulated variant)

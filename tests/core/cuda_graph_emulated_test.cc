@@ -36,8 +36,9 @@ TEST_F(EmulatedCudaGraph, ACaptureThatTheDriverRefusesLeavesTheTrainingAsItWas) 
     run.model.parameters()[0].requires_grad_();
     const Tensor batch = run.batch();
     if (run.captured) {
-      const emulator::FaultGuard faults({.no_memory_for_graphs = true});
-      EXPECT_TRUE(throws([&] { run.graph({batch}); }, {"^CudaGraph", "none of", "cudaGraphInstantiate"}));
+      const emulator::FaultGuard faults({.graphs_need_bytes = int64_t{1} << 40});
+      EXPECT_TRUE(throws<OutOfMemoryError>([&] { run.graph({batch}); },
+                                           {"^CudaGraph", "none of", "cudaGraphInstantiate"}));
     }
     run.steps(3);
   }));

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <iostream>
-#include <map>
 
 #include <CLI/CLI.hpp>
 
@@ -14,6 +13,7 @@ struct Options {
   std::vector<std::string> names;
   bool no_bytes = false;
   bool details = false;
+  bool json = false;
   std::string limits;
 };
 
@@ -22,19 +22,16 @@ int report(const Options& options) {
     return *std::ranges::find(bench::workloads(), name, &bench::Workload::name);
   };
   const bool bytes = !options.no_bytes && emulator::counts_kernel_bytes();
-  // These come first, since nothing can be computed after a dry run.
-  std::map<std::string, std::vector<counts::Step>> with_bytes;
-  for (const std::string& name : options.names) {
-    if (bytes) with_bytes[name] = counts::count_bytes(workload(name));
-  }
+  if (options.json && !bytes)
+    throw lockstep::Error("--json needs a build with -DLOCKSTEP_CHECKED_EMULATOR=ON");
   std::vector<counts::Row> rows;
   for (const std::string& name : options.names) {
-    const counts::Count count = counts::count_dry(workload(name));
-    rows.emplace_back(name, count, with_bytes[name]);
-    if (options.details)
-      std::cout << name << "\n\n" << counts::details(bytes ? with_bytes[name] : count.steps) << '\n';
+    const counts::Count count = counts::count(workload(name), bytes);
+    rows.emplace_back(name, count);
+    if (options.json) std::cout << counts::json(count) << std::flush;
+    if (options.details) std::cout << name << "\n\n" << counts::details(count.steps) << '\n';
   }
-  std::cout << counts::table(rows);
+  if (!options.json) std::cout << counts::table(rows);
   const std::string excesses = options.limits.empty() ? "" : counts::excesses(rows, options.limits);
   std::cerr << excesses;
   return excesses.empty() ? 0 : 1;
@@ -52,6 +49,8 @@ int main(int argc, char** argv) {
     app.add_option("NAME", options.names, "By default all")->check(CLI::IsMember(all));
     app.add_flag("--no-bytes", options.no_bytes, "Run no kernel, which is much quicker");
     app.add_flag("--details", options.details, "Also list each op's kernels and their launch shapes");
+    app.add_flag("--json", options.json, "Print one object for each workload instead of the table")
+        ->excludes("--no-bytes", "--details");
     app.add_option("--limits", options.limits, "Fail if a count is above that in this page's table");
     CLI11_PARSE(app, argc, argv);
     if (options.names.empty()) options.names = all;

@@ -38,25 +38,18 @@ std::vector<double> figures_in(const std::filesystem::path& page, const std::str
 
 }  // namespace
 
-Row::Row(std::string name, const Count& count, const std::vector<Step>& steps_with_bytes)
-    : workload(std::move(name)) {
-  const auto calls_of = [&](std::string_view prefix) {
-    return std::ranges::count_if(count.steps,
-                                 [&](const Step& step) { return step.work.name.starts_with(prefix); });
-  };
-  const int64_t transfers = calls_of("cudaMem");
-  const int64_t launches = std::ssize(count.steps) - transfers;
+Row::Row(std::string name, const Count& count) : workload(std::move(name)) {
   std::optional<double> traffic;
-  if (!steps_with_bytes.empty()) {
+  if (count.has_kernel_bytes) {
     int64_t bytes = 0;
-    for (const Step& step : steps_with_bytes) bytes += step.work.bytes;
+    for (const Step& step : count.steps) bytes += step.work.bytes;
     traffic = megabytes(bytes);
   }
-  figures = {launches,
-             launches - calls_of("cublasLt") - calls_of("cudnn"),
-             calls_of("cublasLt"),
-             calls_of("cudnn"),
-             transfers,
+  figures = {count.launches(),
+             count.launches() - count.calls_of("cublasLt") - count.calls_of("cudnn"),
+             count.calls_of("cublasLt"),
+             count.calls_of("cudnn"),
+             count.calls_of("cudaMem"),
              traffic,
              count.allocations,
              count.waits,
@@ -78,10 +71,22 @@ std::string table(const std::vector<Row>& rows) {
   return text.str();
 }
 
+std::string json(const Count& count) {
+  const auto gigabytes = [](int64_t bytes) { return static_cast<double>(bytes) / 1e9; };
+  std::ostringstream text;
+  text.precision(4);
+  text << R"({"launches": )" << count.launches() << R"(, "peak_gb": )" << gigabytes(count.peak_bytes)
+       << R"(, "kernel_gb": )" << gigabytes(count.own_bytes(&emulator::Work::bytes)) << R"(, "scalar_gb": )"
+       << gigabytes(count.own_bytes(&emulator::Work::scalar_bytes)) << R"(, "misaligned_gemms": )"
+       << count.misaligned_gemms() << R"(, "layout_copies": )" << count.layout_copies() << "}\n";
+  return text.str();
+}
+
 std::string details(const std::vector<Step>& steps) {
   struct Total {
     int64_t calls = 0;
     int64_t bytes = 0;
+    int64_t scalar_bytes = 0;
   };
   std::map<std::string, Total> totals;
   for (const auto& [op, work] : steps) {
@@ -91,11 +96,13 @@ std::string details(const std::vector<Step>& steps) {
     Total& total = totals[key.str()];
     ++total.calls;
     total.bytes += work.bytes;
+    total.scalar_bytes += work.scalar_bytes;
   }
   std::ostringstream text;
-  text << "| Op | Work | Blocks x threads | Calls | MB |\n|---|---|---|--:|--:|\n";
+  text << "| Op | Work | Blocks x threads | Calls | MB | Scalar MB |\n|---|---|---|--:|--:|--:|\n";
   for (const auto& [key, total] : totals)
-    text << "| " << key << " | " << total.calls << " | " << megabytes(total.bytes) << " |\n";
+    text << "| " << key << " | " << total.calls << " | " << megabytes(total.bytes) << " | "
+         << megabytes(total.scalar_bytes) << " |\n";
   return text.str();
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Counts as Markdown tables.
+// Counts as Markdown tables, and as JSON.
 
 #include <filesystem>
 #include <optional>
@@ -14,10 +14,13 @@ struct Row {
   std::string workload;
   std::vector<std::optional<double>> figures;
 
-  Row(std::string name, const Count& count, const std::vector<Step>& steps_with_bytes);
+  Row(std::string name, const Count& count);
 };
 
 std::string table(const std::vector<Row>& rows);
+
+/// One line, with the keys that docs/performance.md explains. Needs the kernels' bytes.
+std::string json(const Count& count);
 
 /// One line for each op, kernel and launch shape.
 std::string details(const std::vector<Step>& steps);

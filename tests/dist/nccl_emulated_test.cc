@@ -1,6 +1,7 @@
 // What the NCCL path asks of NCCL and of the driver, and how it fails, which only the emulator can show.
 #include <csignal>
 #include <cstdlib>
+#include <fstream>
 
 #include <lockstep/core/detail/tensor_impl.h>
 #include <lockstep/dist/data_parallel.h>
@@ -24,15 +25,6 @@ class EmulatedNccl : public testing::Test {
   }
 };
 
-Verdict fails_to_communicate(const std::function<void()>& action, const std::vector<std::string>& parts) {
-  try {
-    action();
-  } catch (const CommunicationError& error) {
-    return throws([&] { throw error; }, parts);
-  }
-  return testing::AssertionFailure() << "nothing was thrown";
-}
-
 /// Both ranks agree on a sum, and only rank 0 starts it.
 Tensor strand_a_sum(const ProcessGroup& group) {
   Tensor x = vec({1, 2});
@@ -49,17 +41,18 @@ Tensor strand_a_sum(const ProcessGroup& group) {
 /// A communicator of one rank with a collective that the compute stream waits for, and that never ends.
 class StuckNccl : public EmulatedNccl {
  protected:
-  void expect_to_end(const std::function<void()>& wait) {
+  void expect_to_end(const std::function<void()>& wait, emulator::Faults faults = {}) {
+    faults.nccl_hangs = true;
     const Tensor x = vec({1, 2});
     const auto nccl = detail::make_nccl_transport(group_.impl(), device());
     const int64_t aborted = counters().communicators_aborted;
-    const emulator::FaultGuard stuck({.nccl_hangs = true});
+    const emulator::FaultGuard stuck(faults);
     nccl->all_reduce(x, dist::ReduceOp::Sum);
     nccl->join();
-    EXPECT_TRUE(fails_to_communicate(wait, {"timeout of 0.2 s", "all_reduce of 2 f32 on cuda:0"}));
+    EXPECT_TRUE(throws<CommunicationError>(wait, {"timeout of 0.2 s", "all_reduce of 2 f32 on cuda:0"}));
     EXPECT_EQ(counters().communicators_aborted, aborted + 1);
-    EXPECT_TRUE(fails_to_communicate([&] { values(x); }, {"timeout"})) << "garbage was read";
-    EXPECT_TRUE(fails_to_communicate([&] { nccl->broadcast(x, 0); }, {"timeout"}));
+    EXPECT_TRUE(throws<CommunicationError>([&] { values(x); }, {"timeout"})) << "garbage was read";
+    EXPECT_TRUE(throws<CommunicationError>([&] { nccl->broadcast(x, 0); }, {"timeout"}));
   }
 
   ProcessGroup group_ = dist::init_process_group({.timeout = dist::Seconds(0.2), .world_size = 1, .rank = 0});
@@ -106,13 +99,23 @@ TEST_F(StuckNccl, TheWatchdogFreesAHostThatIsBlockedOnAFullQueue) {
   });
 }
 
+TEST_F(StuckNccl, AReadEndsThoughEveryThreadThatAsksCudaIsBlocked) {
+  expect_to_end([] { values(vec({1})); }, {.queries_block = true});
+}
+
+TEST_F(StuckNccl, AnAbortThatNeverReturnsEndsTheProcessWithTheCause) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(expect_to_end([] { values(vec({1})); }, {.nccl_abort_blocks = true}),
+              testing::ExitedWithCode(1), "rank 0 has been blocked inside CUDA or NCCL for 10 s");
+}
+
 TEST_F(StuckNccl, WorkLostAtShutdownIsReportedByTheNextRead) {
   const Tensor x = vec({1, 2});
   {
     const emulator::FaultGuard stuck({.nccl_hangs = true});
     detail::make_nccl_transport(group_.impl(), device())->all_reduce(x, dist::ReduceOp::Sum);
   }
-  EXPECT_TRUE(fails_to_communicate([&] { values(x); }, {"timeout", "all_reduce"}));
+  EXPECT_TRUE(throws<CommunicationError>([&] { values(x); }, {"timeout", "all_reduce"}));
   EXPECT_TRUE(equals(vec({3}), {3}));
 }
 
@@ -125,7 +128,7 @@ TEST_F(EmulatedNccl, ANetworkErrorIsQuotedWithoutWaitingForTheDeadline) {
   nccl->join();
   const emulator::FaultGuard down({.nccl_hangs = true, .nccl_network_down = true});
   EXPECT_TRUE(
-      fails_to_communicate([] { synchronize(device()); }, {"NCCL: remote error: the network is down"}));
+      throws<CommunicationError>([] { synchronize(device()); }, {"NCCL: remote error: the network is down"}));
 }
 
 TEST_F(EmulatedNccl, AnEndedCommunicatorIsFinalizedAndDestroyed) {
@@ -136,13 +139,87 @@ TEST_F(EmulatedNccl, AnEndedCommunicatorIsFinalizedAndDestroyed) {
   EXPECT_EQ(counters().communicators_aborted, before.communicators_aborted);
 }
 
+TEST_F(EmulatedNccl, CollectivesReuseTheirEvents) {
+  const ProcessGroup group;
+  const auto nccl = detail::make_nccl_transport(group.impl(), device());
+  const emulator::Counters before = counters();
+  for (int i = 0; i < 100; ++i) {
+    nccl->all_reduce(vec({1}), dist::ReduceOp::Sum);
+    nccl->join();
+    synchronize(device());
+  }
+  EXPECT_LT(counters().events_created - before.events_created, 10);
+  EXPECT_EQ(counters().events_destroyed, before.events_destroyed);
+}
+
+TEST_F(EmulatedNccl, TheCacheMakesRoomForNcclsStart) {
+  empty_cache(device());
+  size_t free = 0;
+  size_t total = 0;
+  ASSERT_EQ(cudaMemGetInfo(&free, &total), cudaSuccess);
+  empty({8 << 20}, on_device());  // leaves 32 MiB in the cache
+  const emulator::FaultGuard guard({.nccl_needs_bytes = static_cast<int64_t>(free) - (16 << 20)});
+  const ProcessGroup group;
+  EXPECT_NO_THROW(detail::make_nccl_transport(group.impl(), device()));
+}
+
+TEST_F(EmulatedNccl, NcclWithoutMemoryIsAnOutOfMemoryErrorThatTheOtherRankHearsOf) {
+  for (const bool at_start : {true, false}) {
+    on_ranks(2, [&](const ProcessGroup& group) {
+      const Tensor x = vec({1});
+      const auto sum = [&] {
+        group.all_reduce(x);
+        synchronize(device());
+      };
+      if (!at_start) sum();
+      const emulator::FaultGuard guard({.nccl_needs_bytes = int64_t{group.rank()} << 40});
+      if (group.rank() == 1) {
+        EXPECT_TRUE(throws<OutOfMemoryError>(sum, {"^out of memory", "NCCL", "smaller batch"}));
+      } else {
+        EXPECT_TRUE(throws<CommunicationError>(sum, {"rank 1 gave up", "out of memory"}));
+      }
+    });
+  }
+}
+
+TEST_F(EmulatedNccl, NvlsIsOffUnlessTheUserHasChosen) {
+  on_processes(1, [](int /*rank*/) {
+    const std::string file = shared_folder() + "/nccl.conf";
+    setenv("NCCL_CONF_FILE", file.c_str(), 1);
+    const auto uses_nvls_with = [](const char* name, const char* value) {
+      unsetenv("NCCL_NVLS_ENABLE");
+      setenv(name, value, 1);
+      const int64_t before = counters().communicators_with_nvls;
+      const ProcessGroup group;
+      detail::make_nccl_transport(group.impl(), device());
+      return counters().communicators_with_nvls > before;
+    };
+    EXPECT_TRUE(uses_nvls_with("NCCL_ALGO", "NVLSTree"));
+    EXPECT_FALSE(uses_nvls_with("NCCL_ALGO", "Ring"));
+    EXPECT_TRUE(uses_nvls_with("NCCL_NVLS_ENABLE", "1"));
+    std::ofstream(file) << "NCCL_DEBUG=WARN\nNCCL_NVLS_ENABLE=1\n";
+    EXPECT_TRUE(uses_nvls_with("NCCL_ALGO", "Ring"));
+  });
+}
+
+TEST_F(EmulatedNccl, RanksThatPassForTwoHostsCanShareAGpu) {
+  setenv("LOCKSTEP_TEST_SHARE_GPU", "1", 1);
+  on_ranks(2, [](const ProcessGroup& group) {
+    EXPECT_EQ(device(), Device::cuda(0));
+    const Tensor x = vec({1.0 + group.rank()});
+    group.all_reduce(x);
+    EXPECT_TRUE(equals(x, {3}));
+  });
+  unsetenv("LOCKSTEP_TEST_SHARE_GPU");
+}
+
 TEST_F(EmulatedNccl, ADeadRankIsNamedAndTheCommunicatorAborted) {
   const auto body = [](int rank) {
     const ProcessGroup group = dist::init_process_group();
     const Tensor x = strand_a_sum(group);
     group.barrier();
     if (rank == 1) std::raise(SIGKILL);
-    EXPECT_TRUE(fails_to_communicate([&] { values(x); }, {"rank 1 died"}));
+    EXPECT_TRUE(throws<CommunicationError>([&] { values(x); }, {"rank 1 died"}));
     EXPECT_EQ(counters().communicators_aborted, 1);
   };
   on_processes(2, body, 1);
@@ -155,7 +232,7 @@ TEST_F(EmulatedNccl, AStalledRankIsNamedAndTheCommunicatorAborted) {
     const ProcessGroup group = dist::init_process_group({.timeout = dist::Seconds(2)});
     const Tensor x = strand_a_sum(group);
     if (rank == 0) {
-      EXPECT_TRUE(fails_to_communicate([&] { values(x); }, {"rank 1 stalled", "all_reduce of 2 f32"}));
+      EXPECT_TRUE(throws<CommunicationError>([&] { values(x); }, {"rank 1 stalled", "all_reduce of 2 f32"}));
       EXPECT_EQ(counters().communicators_aborted, 1);
     }
     patient.barrier();
@@ -182,7 +259,7 @@ TEST_F(EmulatedNccl, UnwindingAbortsAndTellsTheRankThatWaits) {
 TEST_F(EmulatedNccl, TwoRanksOnOneGpuAreToldWhatToDo) {
   on_ranks(2, [](const ProcessGroup& group) {
     const Tensor x = ones({1}, {.device = Device::cuda(0)});
-    EXPECT_TRUE(fails_to_communicate([&] { group.all_reduce(x); }, {"Duplicate GPU", "local_rank()"}));
+    EXPECT_TRUE(throws<CommunicationError>([&] { group.all_reduce(x); }, {"Duplicate GPU", "local_rank()"}));
     EXPECT_EQ(counters().communicators_aborted, 1);
   });
 }

@@ -4,13 +4,13 @@ find_package(Threads REQUIRED)
 
 add_library(lockstep_emulator_code STATIC
   access_checks.cc arena.cc capture.cc convolution.cc counting.cc crashes.cc cublaslt.cc cudnn.cc
-  cudnn_engines.cc emulator.cc fibers.cc gemm_problem.cc grid.cc hooks.cc launch.cc memory.cc nccl.cc
-  nccl_collective.cc nccl_communicator.cc nccl_exchange.cc operand.cc program.cc races.cc
+  cudnn_engines.cc cudnn_library.cc emulator.cc fibers.cc gemm_problem.cc grid.cc hooks.cc launch.cc memory.cc
+  nccl.cc nccl_collective.cc nccl_communicator.cc nccl_exchange.cc operand.cc program.cc races.cc
   report.cc runtime_devices.cc runtime_memory.cc runtime_streams.cc settings.cc streams.cc)
 lockstep_unite(lockstep_emulator_code)
 cmake_path(GET CMAKE_CURRENT_SOURCE_DIR PARENT_PATH include_root)
 target_include_directories(lockstep_emulator_code PUBLIC ${include_root})
-target_include_directories(lockstep_emulator_code SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
+target_include_directories(lockstep_emulator_code SYSTEM PUBLIC ${LOCKSTEP_NVIDIA_INCLUDE_DIRS})
 target_link_libraries(lockstep_emulator_code PUBLIC CUDA::cublasLt CUDA::cudnn
                       PRIVATE Boost::context Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -1,17 +1,20 @@
 #include "emulator/arena.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <cstring>
 
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "emulator/report.h"
 
 namespace emulator {
 namespace {
 
-constexpr size_t kCapacity = size_t{128} << 30;
+constexpr size_t kCapacity = size_t{1} << 40;
 constexpr size_t kHugePage = size_t{2} << 20;
 
 // A slot rests until this much of its size is idle, so that a stale pointer finds no new owner at once.
@@ -64,6 +67,17 @@ std::byte* Arena::take(size_t size) {
 void Arena::give_back(std::byte* block, size_t size) {
   ASAN_POISON_MEMORY_REGION(block, size);
   idle_[std::countr_zero(slot_size(size))].push_back(block);
+}
+
+void Arena::use_small_pages() { madvise(begin_, kCapacity, MADV_NOHUGEPAGE); }
+
+void Arena::zero(std::byte* block, size_t size) {
+  const auto page = static_cast<size_t>(getpagesize());
+  const size_t head = std::min(size, (0 - reinterpret_cast<uintptr_t>(block)) % page);
+  const size_t whole = (size - head) / page * page;
+  std::memset(block, 0, head);
+  madvise(block + head, whole, MADV_DONTNEED);
+  std::memset(block + head + whole, 0, size - head - whole);
 }
 
 bool Arena::contains(const void* address) const {

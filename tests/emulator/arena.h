@@ -21,6 +21,9 @@ class Arena {
 
   bool contains(const void* address) const;
   void set_accessible(bool accessible);
+  void use_small_pages();
+  /// Zeroes accessible memory without touching whole pages, which it returns to the system.
+  static void zero(std::byte* block, size_t size);
 
  private:
   std::byte* begin_;

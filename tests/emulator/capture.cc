@@ -101,7 +101,8 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long flags) {
   return runtime_call(__func__, [&] {
     require(flags == 0, cudaErrorInvalidValue, "flags ", flags, " are not emulated");
-    if (state().faults.no_memory_for_graphs) return cudaErrorMemoryAllocation;
+    if (has_fewer_free_bytes(current_device, state().faults.graphs_need_bytes))
+      return cudaErrorMemoryAllocation;
     *executable = graphs().executables.add(graphs().graphs.at(graph));
     return cudaSuccess;
   });

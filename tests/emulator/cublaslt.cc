@@ -25,6 +25,10 @@ constexpr cublasStatus_t kInvalid = CUBLAS_STATUS_INVALID_VALUE;
 constexpr cublasStatus_t kUnsupported = CUBLAS_STATUS_NOT_SUPPORTED;
 constexpr uint64_t kWantedWorkspace = 4096;
 constexpr uint32_t kDefaultAlignment = 256;
+// Algorithm 66 splits k. Before this version it leaves out the last k % 64 terms.
+constexpr int32_t kSplitAlgorithm = 66;
+constexpr size_t kVersionWithSoundSplit = 130800;
+constexpr int64_t kShortestSplitSum = 256;
 
 struct Handle {
   int device;
@@ -37,6 +41,7 @@ struct Algorithm {
   uint64_t fingerprint;
   uint64_t workspace;
   std::array<uint32_t, 4> alignments;
+  bool splits = false;
 };
 static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
 
@@ -53,7 +58,13 @@ void require_current_handle(cublasLtHandle_t handle) {
           ", but the current device is ", current_device);
 }
 
-bool lacks_memory() { return std::cmp_less(free_bytes(current_device), state().faults.cublaslt_needs_bytes); }
+// The header's, where the test has not chosen: the library's own function is replaced.
+size_t cublaslt_version() {
+  const size_t chosen = state().faults.cublaslt_version;
+  return chosen != 0 ? chosen : CUBLAS_VERSION;
+}
+
+bool lacks_memory() { return has_fewer_free_bytes(current_device, state().faults.cublaslt_needs_bytes); }
 
 Algorithm choose_algorithm(const GemmProblem& problem, cublasLtMatmulPreference_t preference) {
   const auto alignment = [&](cublasLtMatmulPreferenceAttributes_t attribute) {
@@ -75,7 +86,7 @@ Algorithm choose_algorithm(const GemmProblem& problem, cublasLtMatmulPreference_
 Algorithm require_algorithm(const GemmProblem& problem, const cublasLtMatmulAlgo_t* opaque) {
   Algorithm algorithm{.fingerprint = problem.fingerprint(), .workspace = 0, .alignments = {}};
   algorithm.alignments.fill(kDefaultAlignment);
-  if (opaque != nullptr) std::memcpy(&algorithm, opaque, sizeof(algorithm));
+  if (opaque != nullptr) std::memcpy(static_cast<void*>(&algorithm), opaque, sizeof(algorithm));
   require(algorithm.fingerprint == problem.fingerprint(), kUnsupported,
           "the algorithm was not chosen for these types, sizes, leading dimensions, transposes and epilogue");
   return algorithm;
@@ -118,6 +129,8 @@ struct Gemm {
   Operand b;
   Operand d;
   Workspace workspace;
+  int64_t terms;  // of each sum, which a sound algorithm has k of
+  uint32_t alignment;
   std::optional<Operand> c = {};
   std::optional<Operand> bias = {};
   std::optional<Operand> bias_gradient = {};
@@ -142,9 +155,10 @@ struct Gemm {
   void count() const {
     size_t bytes = a.bytes() + b.bytes() + d.bytes();
     for (const auto& optional : {c, bias, bias_gradient}) bytes += optional ? optional->bytes() : 0;
-    note_work("cublasLtMatmul", bytes);
-    d.skip_write();
-    if (bias_gradient) bias_gradient->skip_write();
+    note_work({.name = "cublasLtMatmul",
+               .bytes = static_cast<int64_t>(bytes),
+               .flops = 2 * problem.d.layout().count() * problem.k,
+               .alignment = alignment});
   }
 
   std::vector<double> product() const {
@@ -160,7 +174,7 @@ struct Gemm {
     for (int64_t column = 0; column < problem.d.batch_count * problem.n; ++column) {
       const double* matrix = &left[column / problem.n * k * m];
       double* sums = &result[column * m];
-      for (int64_t inner = 0; inner < k; ++inner) {
+      for (int64_t inner = 0; inner < terms; ++inner) {
         const double factor = right[column * k + inner];
         for (int64_t row = 0; row < m; ++row) sums[row] += matrix[inner * m + row] * factor;
       }
@@ -204,7 +218,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
     require_current_handle(handle);
     require(requested > 0 && results != nullptr && returned != nullptr, kInvalid, "no room for a result");
     const GemmProblem problem = read_gemm_problem(operation, a, b, c, d);
-    const Algorithm algorithm = choose_algorithm(problem, preference);
+    Algorithm algorithm = choose_algorithm(problem, preference);
 
     *returned = 0;
     cublasLtMatmulHeuristicResult_t nothing{};
@@ -215,15 +229,48 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
     const Faults& faults = state().faults;
     if (faults.no_gemm_epilogue && (problem.bias != nullptr || problem.bias_gradient != nullptr))
       return kUnsupported;
+    if (faults.no_vector_gemm && std::min(problem.m, problem.n) == 1) return kUnsupported;
     if (faults.no_gemm_algorithm ||
         (faults.no_unaligned_gemm && std::ranges::min(algorithm.alignments) < 16)) {
       return CUBLAS_STATUS_SUCCESS;
     }
-    *returned = 1;
-    std::memcpy(&results[0].algo, &algorithm, sizeof(algorithm));
-    results[0].workspaceSize = algorithm.workspace;
-    results[0].state = CUBLAS_STATUS_SUCCESS;
-    results[0].wavesCount = 1;
+    const auto offer = [&](bool splits) {
+      if (*returned == requested) return;
+      algorithm.splits = splits;
+      cublasLtMatmulHeuristicResult_t& result = results[(*returned)++];
+      std::memcpy(&result.algo, &algorithm, sizeof(algorithm));
+      result.workspaceSize = algorithm.workspace;
+      result.state = CUBLAS_STATUS_SUCCESS;
+      result.wavesCount = 1;
+    };
+    const bool may_split = problem.k >= kShortestSplitSum &&
+                           read_attribute<uint32_t>(cublasLtMatmulPreferenceGetAttribute, preference,
+                                                    CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK) != 0;
+    if (may_split) offer(true);
+    if (!may_split || !faults.only_split_gemm) offer(false);
+    return CUBLAS_STATUS_SUCCESS;
+  });
+}
+
+size_t cublasLtGetVersion() {
+  const std::lock_guard lock(state().mutex);
+  return cublaslt_version();
+}
+
+cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t* algo,
+                                                    cublasLtMatmulAlgoConfigAttributes_t attr, void* buf,
+                                                    size_t size, size_t* written) {
+  return api_call<cublasStatus_t>(__func__, [&] {
+    require(attr == CUBLASLT_ALGO_CONFIG_ID || attr == CUBLASLT_ALGO_CONFIG_SPLITK_NUM, kInvalid,
+            "attribute ", attr, " is not emulated");
+    require(size == sizeof(int32_t), kInvalid, "the attribute has 4 bytes, not ", size);
+    Algorithm algorithm{};
+    std::memcpy(static_cast<void*>(&algorithm), algo, sizeof(algorithm));
+    // The sound algorithm has the same number. Only the count of splits tells the two apart.
+    *static_cast<int32_t*>(buf) = attr == CUBLASLT_ALGO_CONFIG_ID ? kSplitAlgorithm
+                                  : algorithm.splits              ? 4
+                                                                  : 1;
+    if (written != nullptr) *written = size;
     return CUBLAS_STATUS_SUCCESS;
   });
 }
@@ -243,13 +290,16 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
             "C and D are the same memory, but not the same layout object");
     require(d != a && d != b, kInvalid, "D is the same memory as A or B");
 
+    const bool drops_terms = algorithm.splits && cublaslt_version() < kVersionWithSoundSplit;
     Gemm gemm{.problem = problem,
               .alpha = read_scalar(alpha, problem),
               .beta = read_scalar(beta, problem),
               .a = require_matrix("the GEMM's A", a, problem.a, algorithm.alignments[0]),
               .b = require_matrix("the GEMM's B", b, problem.b, algorithm.alignments[1]),
               .d = require_matrix("the GEMM's D", d, problem.d, algorithm.alignments[3]),
-              .workspace = require_workspace(workspace, workspace_size, algorithm)};
+              .workspace = require_workspace(workspace, workspace_size, algorithm),
+              .terms = drops_terms ? problem.k / 64 * 64 : problem.k,
+              .alignment = std::ranges::min(algorithm.alignments)};
     if (gemm.beta != 0 || c != nullptr) {
       const Operand addend = require_matrix("the GEMM's C", c, problem.c, algorithm.alignments[2]);
       if (gemm.beta != 0) gemm.c = addend;
@@ -270,6 +320,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
       return kUnsupported;
     }
     ++state().counters.gemms;
+    if (algorithm.splits) ++state().counters.split_gemms;
     enqueue(stream, gemm);
     return CUBLAS_STATUS_SUCCESS;
   });

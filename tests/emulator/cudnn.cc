@@ -1,5 +1,6 @@
 // cuDNN's entry points. Descriptors that work without a GPU go to the real library, which validates them.
-// CudnnHandles, and everything from the heuristic to the plan, are stand-ins.
+// Handles are stand-ins, and so is everything from the heuristic to the plan, unless a card has been
+// described to the real library (cudnn_library.h).
 #include <algorithm>
 #include <array>
 #include <map>
@@ -8,18 +9,15 @@
 #include <utility>
 
 #include <cudnn.h>
-#include <dlfcn.h>
 
 #include "emulator/cudnn_descriptor.h"
 #include "emulator/cudnn_engines.h"
+#include "emulator/cudnn_library.h"
 #include "emulator/memory.h"
 #include "emulator/state.h"
 #include "emulator/streams.h"
 
 using namespace emulator;
-
-// The library's own definition of a function that this file replaces.
-#define REAL(function) reinterpret_cast<decltype(&(function))>(find_real(#function))
 
 namespace {
 
@@ -34,13 +32,6 @@ struct CudnnHandle {
 using CudnnHandles = std::map<cudnnHandle_t, std::unique_ptr<CudnnHandle>>;
 using Descriptors = std::map<cudnnBackendDescriptor_t, std::shared_ptr<Descriptor>>;
 
-void* find_real(const char* name) {
-  void* function = dlsym(RTLD_NEXT, name);
-  // The direct call also stops the linker from dropping the library as unused.
-  if (function == nullptr) fail(concat("cuDNN ", cudnnGetVersion(), " has no ", name));
-  return function;
-}
-
 void check_real(cudnnStatus_t status) {
   if (status == CUDNN_STATUS_SUCCESS) return;
   std::array<char, 512> reason{};
@@ -48,9 +39,7 @@ void check_real(cudnnStatus_t status) {
   refuse(status, "cuDNN says ", cudnnGetErrorString(status), ": ", reason.data());
 }
 
-bool cudnn_lacks_memory() {
-  return std::cmp_less(free_bytes(current_device), state().faults.cudnn_needs_bytes);
-}
+bool cudnn_lacks_memory() { return has_fewer_free_bytes(current_device, state().faults.cudnn_needs_bytes); }
 
 bool query_fails(cudnnBackendAttributeName_t name, int64_t room) {
   const CudnnQuery failing = state().faults.failing_cudnn_query;
@@ -215,6 +204,12 @@ void read_stand_in(const Descriptor& descriptor, cudnnBackendAttributeName_t nam
 
 }  // namespace
 
+// Without the lock, which the caller holds if it is the real library.
+size_t cudnnGetVersion() {
+  const size_t chosen = state().faults.cudnn_version;
+  return chosen != 0 ? chosen : REAL(cudnnGetVersion)();
+}
+
 cudnnStatus_t cudnnCreate(cudnnHandle_t* handle) {
   return api_call<cudnnStatus_t>(__func__, [&] {
     if (state().faults.no_driver) return CUDNN_STATUS_NOT_INITIALIZED;
@@ -246,6 +241,7 @@ cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t stream) {
 
 cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t type,
                                            cudnnBackendDescriptor_t* handle) {
+  if (plans_for_a_card()) return REAL(cudnnBackendCreateDescriptor)(type, handle);
   return api_call<cudnnStatus_t>(__func__, [&] {
     auto descriptor = std::make_shared<Descriptor>(Descriptor{.type = type});
     if (is_stand_in(type)) {
@@ -259,6 +255,7 @@ cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t type,
 }
 
 cudnnStatus_t cudnnBackendDestroyDescriptor(cudnnBackendDescriptor_t handle) {
+  if (plans_for_a_card()) return REAL(cudnnBackendDestroyDescriptor)(handle);
   return api_call<cudnnStatus_t>(__func__, [&] {
     if (!is_stand_in(require_descriptor(handle)->type))
       check_real(REAL(cudnnBackendDestroyDescriptor)(handle));
@@ -270,6 +267,7 @@ cudnnStatus_t cudnnBackendDestroyDescriptor(cudnnBackendDescriptor_t handle) {
 cudnnStatus_t cudnnBackendSetAttribute(cudnnBackendDescriptor_t handle, cudnnBackendAttributeName_t name,
                                        cudnnBackendAttributeType_t type, int64_t count,
                                        const void* elements) {
+  if (plans_for_a_card()) return described_card::set_attribute(handle, name, type, count, elements);
   return api_call<cudnnStatus_t>(__func__, [&] {
     Descriptor& descriptor = *require_descriptor(handle);
     require(!descriptor.finalized, kBadParam, "the descriptor has been finalised");
@@ -297,9 +295,11 @@ cudnnStatus_t cudnnBackendSetAttribute(cudnnBackendDescriptor_t handle, cudnnBac
 }
 
 cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t handle) {
+  if (plans_for_a_card()) return described_card::finalize(handle);
   return api_call<cudnnStatus_t>(__func__, [&] {
     Descriptor& descriptor = *require_descriptor(handle);
     if (descriptor.type == CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR) {
+      if (const int status = state().faults.cudnn_planning_status) return static_cast<cudnnStatus_t>(status);
       finalize_heuristic(descriptor);
     } else if (descriptor.type == CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) {
       if (!finalize_plan(descriptor)) return CUDNN_STATUS_NOT_SUPPORTED_SHAPE;
@@ -317,6 +317,7 @@ cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t handle) {
 cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t handle, cudnnBackendAttributeName_t name,
                                        cudnnBackendAttributeType_t type, int64_t room, int64_t* count,
                                        void* elements) {
+  if (plans_for_a_card()) return REAL(cudnnBackendGetAttribute)(handle, name, type, room, count, elements);
   return api_call<cudnnStatus_t>(__func__, [&] {
     const Descriptor& descriptor = *require_descriptor(handle);
     if (!is_stand_in(descriptor.type)) {
@@ -334,6 +335,7 @@ cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t handle, cudnnBac
 
 cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t plan_handle,
                                   cudnnBackendDescriptor_t pack_handle) {
+  if (plans_for_a_card()) return described_card::execute(plan_handle);
   return api_call<cudnnStatus_t>(__func__, [&] {
     Stream& stream = require_current_stream(require_current_handle(handle).stream, kBadParam);
     const auto& plan = require_descriptor(plan_handle, CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
@@ -343,12 +345,16 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
     require(plan.device == current_device, kBadParam, "the plan was made for device ", plan.device);
     auto work = bind_convolution(plan, pack);
     if (cudnn_lacks_memory()) return kNoMemory;
+    if (const int status = state().faults.cudnn_running_status) return static_cast<cudnnStatus_t>(status);
     if (state().faults.declined_convolutions > 0) {
       --state().faults.declined_convolutions;
       return CUDNN_STATUS_NOT_SUPPORTED_SHAPE;
     }
     enqueue(stream, std::move(work));
-    ++state().counters.convolutions;
+    Counters& counters = state().counters;
+    ++counters.convolutions;
+    if (plan.engines.front()->tensor_core) ++counters.tensor_core_convolutions;
+    counters.last_convolution_engine = plan.engines.front()->index;
     return CUDNN_STATUS_SUCCESS;
   });
 }

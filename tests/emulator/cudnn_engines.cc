@@ -20,6 +20,21 @@ constexpr Engine kDownConverting{.index = 2, .down_converts = true};
 constexpr Engine kTensorCore{.index = 3, .tensor_core = true};
 constexpr Engine kPlain{.index = 4};
 
+// The engines of cuDNN's errata, each as it is when sound and when not. Their notes are the same.
+constexpr std::array<Engine, 2> kEngine5{{{.index = 5}, {.index = 5, .defective = true}}};
+constexpr std::array<Engine, 2> kEngine58{{{.index = 58}, {.index = 58, .defective = true}}};
+constexpr std::array<Engine, 2> kEngine63{{{.index = 63}, {.index = 63, .defective = true}}};
+
+// For a test that has chosen a version: the engine that is ranked first then.
+const Engine& engine_with_errata(Direction direction, const Faults& faults) {
+  const size_t version = faults.cudnn_version;
+  if (direction == Direction::kForward && faults.architecture < 100)
+    return kEngine5[faults.architecture == 86 && version >= 92301 && version < 92500 ? 1 : 0];
+  return (direction == Direction::kForward
+              ? kEngine58
+              : kEngine63)[faults.architecture == 120 && version >= 92300 ? 1 : 0];
+}
+
 // Each operation has its own names for the same attributes.
 struct OperationNames {
   Direction direction;
@@ -153,6 +168,7 @@ void execute(const ConvolutionProblem& problem, const Engine& engine, const std:
                            [&](double value, double old) { return value + problem.beta * old; });
   }
   if (engine.nondeterministic) std::ranges::transform(result, result.begin(), round_unpredictably);
+  if (engine.defective) result.back() = std::numeric_limits<double>::quiet_NaN();
   operands[output].write(result);
 }
 
@@ -190,6 +206,7 @@ std::vector<const Engine*> engines_for(const ConvolutionProblem& problem, cudnnB
   const Faults& faults = state().faults;
   if (faults.no_convolution_engine || (faults.no_convolution_heuristic && !fallback)) return {};
   std::vector engines{&kUnplannable};
+  if (faults.cudnn_version != 0) engines.push_back(&engine_with_errata(problem.direction, faults));
   if (problem.direction != Direction::kForward) engines.push_back(&kNondeterministic);
   if (problem.tensors[0].layout.element == Element::kFloat) engines.push_back(&kDownConverting);
   if (!fallback) engines.push_back(&kTensorCore);
@@ -226,8 +243,10 @@ std::function<void()> bind_convolution(const Descriptor& plan, const Descriptor&
 
   return [problem = plan.problem, engine = plan.engines.front(), operands, workspace] {
     if (mode != Mode::kCompute) {
-      note_work("cudnnBackendExecute", operands[0].bytes() + operands[1].bytes() + operands[2].bytes());
-      return operands[problem->output_index()].skip_write();
+      const size_t bytes = operands[0].bytes() + operands[1].bytes() + operands[2].bytes();
+      const bool of_weights = problem->direction == Direction::kBackwardFilter;
+      return note_work({.name = of_weights ? kWeightGradientWork : "cudnnBackendExecute",
+                        .bytes = static_cast<int64_t>(bytes)});
     }
     workspace.clobber();
     execute(*problem, *engine, operands);

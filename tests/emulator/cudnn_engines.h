@@ -22,6 +22,7 @@ struct Engine {
   bool nondeterministic = false;
   bool down_converts = false;
   bool tensor_core = false;
+  bool defective = false;  ///< Gives a wrong result, and has no note for it.
 
   std::vector<cudnnBackendNumericalNote_t> numerical_notes() const;
 };

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstring>
 #include <numeric>
+#include <optional>
 
 #include "emulator/access_checks.h"
 #include "emulator/counting.h"
@@ -74,7 +75,8 @@ class Scheduler {
  public:
   Scheduler() { poison_shared_memory(); }
 
-  void run(const Launch& launch) {
+  void run(const Launch& launch, std::optional<uint64_t> only_block = {}) {
+    only_block_ = only_block;
     launch_ = &launch;
     host_ = &current_fiber();
     position.grid_size = launch.grid;
@@ -158,13 +160,13 @@ class Scheduler {
       if (finished_ < order_.size()) return next_fiber();
       // Threads cannot share anything without a barrier, so the other blocks are spared this cost.
       if (passed_barrier_) poison_shared_memory();
-      if (blocks_started_ == blocks_.size()) return *host_;
+      if (only_block_ || blocks_started_ == blocks_.size()) return *host_;
       begin_block();
     }
   }
 
   void begin_block() {
-    position.block = coordinates(blocks_[blocks_started_++], launch_->grid);
+    position.block = coordinates(only_block_.value_or(blocks_[blocks_started_++]), launch_->grid);
     started_ = finished_ = 0;
     passed_barrier_ = false;
     if (checked_build) check_block_begins();
@@ -203,6 +205,7 @@ class Scheduler {
 
   const Launch* launch_ = nullptr;
   Fiber* host_ = nullptr;
+  std::optional<uint64_t> only_block_;
   Sequence blocks_;
   Sequence order_;
   uint64_t blocks_started_ = 0;
@@ -220,9 +223,10 @@ class Scheduler {
 }  // namespace
 
 void run_grid(const Launch& launch) {
+  if (mode == Mode::kCompute) return immortal<Scheduler>().run(launch);
   const auto volume = [](dim3 size) { return int64_t{size.x} * size.y * size.z; };
-  note_kernel(launch.kernel, volume(launch.grid), volume(launch.block));
-  if (mode != Mode::kDry) immortal<Scheduler>().run(launch);
+  sample_kernel(launch.kernel, volume(launch.grid), volume(launch.block),
+                [&](int64_t block) { immortal<Scheduler>().run(launch, block); });
 }
 
 void barrier(int line) {

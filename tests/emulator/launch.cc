@@ -7,6 +7,7 @@
 #include "emulator/emulator.h"
 #include "emulator/grid.h"
 #include "emulator/intrinsics.h"
+#include "emulator/memory.h"
 #include "emulator/program.h"
 #include "emulator/state.h"
 #include "emulator/streams.h"
@@ -20,6 +21,8 @@ struct Kernel {
 };
 
 using Kernels = std::unordered_map<KernelAddress, Kernel>;
+
+constinit bool tracks_launches = true;
 
 bool fits(dim3 size, dim3 limit) {
   return size.x >= 1 && size.y >= 1 && size.z >= 1 && size.x <= limit.x && size.y <= limit.y &&
@@ -49,7 +52,10 @@ cudaError_t enqueue_kernel(KernelAddress kernel, dim3 grid, dim3 block, cudaStre
       refuse(cudaErrorInvalidValue, kernel_name(kernel), " has __launch_bounds__(", record.bound,
              "), but the block has ", threads, " threads");
     }
-    record.launched = true;
+    if (state().faults.no_kernel_image) return cudaErrorNoKernelImageForDevice;
+    if (has_fewer_free_bytes(stream.device, state().faults.kernels_need_bytes))
+      return cudaErrorMemoryAllocation;
+    record.launched |= tracks_launches;
     ++state().counters.launches;
 
     const auto* bytes = static_cast<const std::byte*>(closure);
@@ -65,6 +71,11 @@ cudaError_t enqueue_kernel(KernelAddress kernel, dim3 grid, dim3 block, cudaStre
     });
     return cudaSuccess;
   });
+}
+
+void track_launched_kernels(bool on) {
+  const std::lock_guard lock(state().mutex);
+  tracks_launches = on;
 }
 
 std::vector<std::string> kernels_never_launched() {

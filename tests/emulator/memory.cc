@@ -18,6 +18,7 @@ namespace emulator {
 namespace {
 
 constexpr size_t kDefaultTotalBytes = size_t{8} << 30;
+constexpr size_t kTotalBytesInDryRuns = size_t{256} << 30;
 constexpr std::align_val_t kPinnedAlignment{kAllocationAlignment};
 
 struct Memory {
@@ -77,7 +78,7 @@ void* allocate(int device, size_t size) {
     if (allocation.begin == nullptr) return nullptr;
     if (checked_build && mode == Mode::kCompute) allocation.written.resize(size);
     memory().used[device] += size;
-    if (mode != Mode::kDry) memory().fresh.push_back(allocation.begin);
+    if (mode == Mode::kCompute) memory().fresh.push_back(allocation.begin);
   }
   std::byte* begin = allocation.begin;
   memory().allocations.emplace(begin, std::move(allocation));
@@ -100,6 +101,7 @@ void recycle(int64_t finished) {
     if (allocation.device == kHost) {
       operator delete(allocation.begin, kPinnedAlignment);
     } else {
+      if (mode == Mode::kSampled) Arena::zero(allocation.begin, allocation.size);
       memory().arena.give_back(allocation.begin, allocation.size);
     }
     memory().allocations.erase(entry);
@@ -110,10 +112,13 @@ size_t bytes_awaiting_recycling() { return memory().freed_bytes; }
 
 size_t total_bytes() {
   const int64_t limit = state().faults.memory_limit;
-  return limit < 0 ? kDefaultTotalBytes : static_cast<size_t>(limit);
+  if (limit >= 0) return static_cast<size_t>(limit);
+  return mode == Mode::kCompute ? kDefaultTotalBytes : kTotalBytesInDryRuns;
 }
 
 size_t free_bytes(int device) { return total_bytes() - std::min(total_bytes(), memory().used[device]); }
+
+bool has_fewer_free_bytes(int device, int64_t needed) { return std::cmp_less(free_bytes(device), needed); }
 
 Allocation* find_allocation(const void* address) {
   Allocation* allocation = allocation_at_or_before(address);
@@ -131,6 +136,11 @@ std::string describe_address(const void* address) {
   return concat(is_device_address(address) ? "freed or unallocated device" : "host", " memory at ", address);
 }
 
+void expect_sparse_accesses() {
+  memory().arena.use_small_pages();
+  memory().arena.set_accessible(true);
+}
+
 bool is_device_address(const void* address) { return memory().arena.contains(address); }
 
 DeviceMemoryAccess::DeviceMemoryAccess() {
@@ -144,7 +154,8 @@ DeviceMemoryAccess::DeviceMemoryAccess() {
 }
 
 DeviceMemoryAccess::~DeviceMemoryAccess() {
-  memory().arena.set_accessible(!settings().protect_device_memory);
+  // Protecting all that a dry run has allocated, after each of its calls, would take most of its time.
+  memory().arena.set_accessible(!settings().protect_device_memory || mode != Mode::kCompute);
 }
 
 }  // namespace emulator

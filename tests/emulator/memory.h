@@ -64,7 +64,12 @@ void recycle(int64_t finished);
 size_t bytes_awaiting_recycling();
 
 size_t total_bytes();
+/// Makes touching a little of a large array cost only a little of the host's memory.
+void expect_sparse_accesses();
+
 size_t free_bytes(int device);
+/// For the faults in which a vendor's own allocation fails.
+bool has_fewer_free_bytes(int device, int64_t needed);
 
 /// The allocation around `address`, which may be freed but not yet recycled; or null.
 Allocation* find_allocation(const void* address);

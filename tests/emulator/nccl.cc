@@ -115,6 +115,11 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
+  const auto blocks = [] {
+    const std::lock_guard lock(state().mutex);
+    return state().faults.nccl_abort_blocks;
+  };
+  while (blocks()) std::this_thread::sleep_for(std::chrono::milliseconds(10));
   return free_handle(__func__, handle, [](Communicator& communicator) {
     communicator.abort();
     ++state().counters.communicators_aborted;
@@ -152,6 +157,8 @@ const char* ncclGetErrorString(ncclResult_t result) {
   switch (result) {
     case ncclSuccess:
       return "no error";
+    case ncclUnhandledCudaError:
+      return "unhandled cuda error";
     case ncclSystemError:
       return "system error";
     case ncclInvalidArgument:

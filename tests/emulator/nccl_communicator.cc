@@ -1,5 +1,9 @@
 #include "emulator/nccl_communicator.h"
 
+#include <cstdlib>
+
+#include "emulator/memory.h"
+
 namespace emulator {
 namespace {
 
@@ -9,6 +13,11 @@ constexpr size_t kTraceLength = 1000;
 
 using Trace = std::deque<TracedCollective>;
 using Seat = Exchange::Seat;
+
+std::string_view nccl_variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
 
 }  // namespace
 
@@ -30,7 +39,9 @@ Communicator::Communicator(const ncclUniqueId& id, int rank, int ranks)
   require(!seat.taken.exchange(true), ncclInvalidUsage, "rank ", rank, " has joined with this id already");
   seat.ranks = ranks;
   seat.device = device_;
+  seat.host = std::hash<std::string_view>()(nccl_variable("NCCL_HOSTID"));
   seat.joined = true;
+  if (nccl_variable("NCCL_NVLS_ENABLE") != "0") ++state().counters.communicators_with_nvls;
 }
 
 template <class Test>
@@ -58,6 +69,8 @@ ncclResult_t Communicator::poll() {
 }
 
 bool Communicator::step() {
+  require(!has_fewer_free_bytes(device_, state().faults.nccl_needs_bytes), ncclUnhandledCudaError,
+          "Cuda failure 2 'out of memory'");
   if (phase_ == Phase::kJoining) return join();
   if (phase_ == Phase::kLaunching) {
     launch();
@@ -76,8 +89,9 @@ bool Communicator::join() {
     require(seat.ranks == ranks_, ncclInvalidUsage, "rank ", rank, " expects ", seat.ranks, " ranks, not ",
             ranks_);
     for (int other = 0; other < rank; ++other) {
-      require(exchange_.seat(other).device != seat.device, ncclInvalidUsage, "Duplicate GPU detected: ranks ",
-              other, " and ", rank, " are both on device ", seat.device);
+      const Seat& earlier = exchange_.seat(other);
+      require(earlier.device != seat.device || earlier.host != seat.host, ncclInvalidUsage,
+              "Duplicate GPU detected: ranks ", other, " and ", rank, " are both on device ", seat.device);
     }
   }
   return true;

@@ -22,7 +22,8 @@ class Exchange {
     std::atomic<bool> taken;
     int ranks;
     int device;
-    std::atomic<bool> joined;  ///< Set after the two above.
+    size_t host;               ///< A hash of NCCL_HOSTID.
+    std::atomic<bool> joined;  ///< Set after the three above.
     std::atomic<int64_t> posted;
     std::atomic<bool> finalized;
   };

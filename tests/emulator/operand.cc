@@ -155,10 +155,6 @@ size_t Operand::bytes() const {
   return bytes;
 }
 
-void Operand::skip_write() const {
-  if (mode != Mode::kDry) std::memset(data_, 0, layout_.span_bytes());
-}
-
 void Workspace::clobber() const {
   if (size == 0) return;
   std::memset(data, kPoison, size);

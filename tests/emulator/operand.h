@@ -44,8 +44,6 @@ class Operand {
   void write(const std::vector<double>& values) const;
   /// Of its distinct elements.
   size_t bytes() const;
-  /// In place of `write`, for a call that is only counted.
-  void skip_write() const;
 
  private:
   template <class Visit>

@@ -49,9 +49,9 @@ int value_of(cudaDeviceAttr attribute) {
     case cudaDevAttrMultiProcessorCount:
       return mode == Mode::kCompute ? 2 : 132;
     case cudaDevAttrComputeCapabilityMajor:
-      return 9;
+      return state().faults.architecture / 10;
     case cudaDevAttrComputeCapabilityMinor:
-      return 0;
+      return state().faults.architecture % 10;
     case cudaDevAttrWarpSize:
       return kWarpSize;
     case cudaDevAttrMaxThreadsPerBlock:

@@ -54,11 +54,13 @@ Allocation* require_copy_end(const void* address, size_t bytes, bool on_device, 
 }
 
 void copy(void* to, Allocation* destination, const void* from, const Allocation* source, size_t bytes) {
-  note_work("cudaMemcpyAsync", bytes * (int{is_device_address(to)} + int{is_device_address(from)}));
-  if (mode == Mode::kDry) {
-    if (!is_device_address(to)) std::memset(to, 0, bytes);
+  const int64_t device_ends = int{is_device_address(to)} + int{is_device_address(from)};
+  note_work({.name = "cudaMemcpyAsync", .bytes = static_cast<int64_t>(bytes) * device_ends});
+  if (mode != Mode::kCompute && !is_device_address(to)) {
+    std::memset(to, 0, bytes);
     return;
   }
+  if (!keeps_transfer(bytes)) return;
   std::memcpy(to, from, bytes);
   if (!destination || destination->written.empty()) return;
   if (source && !source->written.empty()) {
@@ -141,8 +143,8 @@ cudaError_t cudaMemsetAsync(void* pointer, int value, size_t bytes, cudaStream_t
     Allocation* allocation =
         &require_device_memory(pointer, bytes, stream.device, cudaErrorInvalidValue, "the destination");
     enqueue(stream, [=] {
-      note_work("cudaMemsetAsync", bytes);
-      if (mode == Mode::kDry) return;
+      note_work({.name = "cudaMemsetAsync", .bytes = static_cast<int64_t>(bytes)});
+      if (!keeps_transfer(bytes)) return;
       std::memset(pointer, value, bytes);
       allocation->set_written(pointer, bytes, true);
     });

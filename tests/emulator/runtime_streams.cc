@@ -106,6 +106,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* handle, unsigned flags) {
         Event{.device = current_device, .timed = (flags & cudaEventDisableTiming) == 0});
     *handle = reinterpret_cast<cudaEvent_t>(event.get());
     immortal<Events>().emplace(*handle, std::move(event));
+    ++state().counters.events_created;
     return cudaSuccess;
   });
 }
@@ -114,6 +115,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t handle) {
   return runtime_call(__func__, [&] {
     require_event(handle);
     immortal<Events>().erase(handle);
+    ++state().counters.events_destroyed;
     return cudaSuccess;
   });
 }
@@ -134,6 +136,10 @@ cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t stream_handle) {
 cudaError_t cudaEventQuery(cudaEvent_t handle) {
   return runtime_call(__func__, [&] {
     Event& event = require_uncaptured_event(handle);
+    if (state().faults.queries_block) {
+      finish(event.marker);
+      return cudaSuccess;
+    }
     if (!event.marker.is_reached() && ++event.queries < kQueriesUntilReady) return cudaErrorNotReady;
     return try_finish(event.marker) ? cudaSuccess : cudaErrorNotReady;
   });

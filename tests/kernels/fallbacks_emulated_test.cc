@@ -1,12 +1,14 @@
 // What happens when cuBLASLt or cuDNN declines, or memory outside our cache runs out. Choices are cached, so
 // each test has sizes of its own.
+#include <thread>
+
 #include <lockstep/core/detail/tensor_impl.h>
 #include <lockstep/kernels/cuda/fault_record.h>
 #include <lockstep/kernels/cuda/staging.h>
 
 #include "emulator/emulator.h"
 #include "kernels/workbench.h"
-#include "support/checks.h"
+#include "support/support.h"
 
 namespace lockstep::kernels::test {
 namespace {
@@ -116,6 +118,17 @@ TEST(GemmFallback, DecliningEveryRouteIsAClearError) {
   Workbench bench(Device::cuda(), 0);
   EXPECT_TRUE(throws([&] { work(bench); }, {"^matmul", "no algorithm", "[1, 7, 139]"}));
   EXPECT_EQ(cost_of(work), Shape({0, 1, 0}));
+}
+
+TEST(GemmFallback, ALoneRowOrColumnIsDoubledWhenVectorsAreRefused) {
+  const emulator::FaultGuard guard({.no_vector_gemm = true});
+  for (const auto& [m, n] : {std::pair{1, 179}, {179, 1}, {1, 1}}) {
+    for (const bool flip : {false, true}) {
+      const Gemm call{
+          .batch = 2, .m = m, .n = n, .k = 181, .a = {.transposed = flip}, .b = {.transposed = flip}};
+      EXPECT_EQ(cost_of(product(call, true)), Shape({4, 1, 0})) << m << " x " << n;
+    }
+  }
 }
 
 TEST(GemmFallback, AHugeBatchIsSplit) {
@@ -257,6 +270,15 @@ TEST_F(MemoryFallback, AConvolutionWithNoRouteLeftIsAnOutOfMemoryError) {
   EXPECT_THROW(convolutions(F32, of_width(83))(bench), OutOfMemoryError);
 }
 
+TEST_F(MemoryFallback, AKernelThatCannotBeLoadedIsAnOutOfMemoryError) {
+  const Tensor x = tensor({1, 2}, {.dtype = F32, .device = gpu_});
+  {
+    const emulator::FaultGuard guard({.kernels_need_bytes = kTooMuch});
+    EXPECT_TRUE(throws<OutOfMemoryError>([&] { x.add_(1); }, {"^out of memory in cudaLaunchKernel"}));
+  }
+  EXPECT_TRUE(lockstep::test::equals(x.add_(1), {2, 3}));
+}
+
 TEST_F(MemoryFallback, TooMuchPinnedMemoryIsAnOutOfMemoryError) {
   cuda::PinnedPool pool;
   EXPECT_THROW(pool.acquire(kTooMuch), OutOfMemoryError);
@@ -294,6 +316,29 @@ TEST_F(CacheFallback, TheCacheMakesRoomForCudnn) {
   for (const char* stage : {"planning", "running"}) {
     EXPECT_TRUE(empties_the_cache([&] { EXPECT_EQ(cost_of(work), Shape({0, 0, 3})) << stage; })) << stage;
   }
+}
+
+TEST_F(CacheFallback, TheCacheMakesRoomForLoadingAKernel) {
+  const Tensor x = tensor({1, 2}, {.dtype = F32, .device = gpu_});
+  const emulator::FaultGuard guard({.kernels_need_bytes = free_ - kCached / 2});
+  EXPECT_TRUE(empties_the_cache([&] { x.add_(1); }));
+  EXPECT_TRUE(lockstep::test::equals(x, {2, 3}));
+}
+
+TEST_F(CacheFallback, TheCacheMakesRoomForAGraph) {
+  const Tensor x = tensor({1, 2}, {.dtype = F32, .device = gpu_});
+  std::optional<Buffer> held(std::in_place, gpu_, kCached);
+  int calls = 0;
+  CudaGraph graph(gpu_, [&](const std::vector<Tensor>& /*inputs*/) {
+    // A capture begins with an empty cache, which another thread can fill.
+    if (++calls == 2) std::jthread([&] { held.reset(); }).join();
+    x.add_(1);
+    return std::vector<Tensor>();
+  });
+  const emulator::FaultGuard guard({.graphs_need_bytes = free_ - kCached / 2});
+  for (int i = 0; i < 3; ++i) graph();
+  EXPECT_EQ(graph.replays(), 1);
+  EXPECT_TRUE(lockstep::test::equals(x, {4, 5}));
 }
 
 TEST_F(CacheFallback, TheCacheMakesRoomForAFaultRecord) {

@@ -16,6 +16,12 @@ lockstep_add_program_tests(two_models
 lockstep_add_program_tests(plateau cuts_equal_rates_wherever_it_validates)
 lockstep_add_program_tests(workloads prints_json refuses_an_unknown_name)
 
+# An iteration takes the emulator a minute, so this is for scripts/gpu/compare-losses, run by hand.
+if(TARGET lockstep_emulated)
+  add_executable(wgan_gp_emulated)
+  target_link_libraries(wgan_gp_emulated PRIVATE wgan_gp_objects samples_common_objects lockstep_emulated)
+endif()
+
 foreach(program IN ITEMS lockstep-run wgan_gp two_models plateau encoder_decoder sweep workloads scaling
                          data_parallel_step kernel_bench)
   if(TARGET ${program})

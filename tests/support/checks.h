@@ -29,5 +29,15 @@ Verdict within(double limit, const Tensor& actual, const Tensor& expected);
 
 /// `action` throws an `Error` whose message has all the `parts`. A part like "^matmul" must start it.
 Verdict throws(const std::function<void()>& action, const std::vector<std::string>& parts = {});
+/// The same, and the error is of that kind.
+template <class Kind>
+Verdict throws(const std::function<void()>& action, const std::vector<std::string>& parts) {
+  try {
+    action();
+  } catch (const Kind& error) {
+    return throws([&] { throw error; }, parts);
+  }
+  return testing::AssertionFailure() << "nothing was thrown";
+}
 
 }  // namespace lockstep::test

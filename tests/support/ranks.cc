@@ -40,6 +40,8 @@ constexpr dist::Seconds kHangTime{600};
 int calls_in_test = 0;
 std::string test_folder;
 
+bool ranks_share_a_gpu() { return device().is_cuda() && is_switched_on("LOCKSTEP_TEST_SHARE_GPU"); }
+
 /// Holds the shared folder, and beside it the ranks' output.
 std::string private_folder() {
   if (is_rank()) return std::getenv(kFolderVariable);
@@ -134,7 +136,7 @@ class Child {
   const int rank = std::stoi(std::getenv("RANK"));
   try {
     // On the emulator, each process has its own GPUs.
-    if (device().is_cuda()) set_device(Device::cuda(rank % cuda_device_count()));
+    if (device().is_cuda()) set_device(Device::cuda(ranks_share_a_gpu() ? 0 : rank % cuda_device_count()));
     body(rank);
     synchronize(device());
   } catch (const std::exception& error) {
@@ -149,7 +151,8 @@ class Child {
 }
 
 void supervise(int world_size, int call, std::optional<int> victim) {
-  if (device().is_cuda() && &emulator::checked_build == nullptr && cuda_device_count() < world_size)
+  if (device().is_cuda() && !ranks_share_a_gpu() && &emulator::checked_build == nullptr &&
+      cuda_device_count() < world_size)
     GTEST_SKIP() << "it needs " << world_size << " GPUs, and there are " << cuda_device_count();
 
   const detail::Descriptor reserved = detail::bind_to({{"127.0.0.1", 0}});
@@ -160,10 +163,15 @@ void supervise(int world_size, int call, std::optional<int> victim) {
                       {"LOCKSTEP_PORT", concat(detail::local_endpoint(reserved).port)},
                       {"LOCKSTEP_TOKEN", private_folder()},
                       {"LOCKSTEP_TIMEOUT", concat(kCollectiveTimeout.count())},
+                      {"NCCL_SOCKET_IFNAME", "lo"},
+                      {"NCCL_RAS_ENABLE", "0"},  // or each rank would try to listen on one fixed port
                       {"OMP_NUM_THREADS", "1"}};
+  if (ranks_share_a_gpu()) variables["NCCL_NET"] = "Socket";
   std::map<int, Child> children;
   for (int rank = 0; rank < world_size; ++rank) {
     variables["RANK"] = variables["LOCAL_RANK"] = concat(rank);
+    // NCCL refuses two ranks on one card of one host, so each passes for a host of its own.
+    if (ranks_share_a_gpu()) variables["NCCL_HOSTID"] = concat("lockstep-rank-", rank);
     children.try_emplace(rank, variables, concat(private_folder(), "/rank", rank, ".log"));
   }
 

@@ -10,7 +10,8 @@ namespace lockstep::test {
 /// Runs `body` on each of `world_size` new processes, which start the current test again and skip all but
 /// this call. An expectation that fails on any rank fails the test, and so does an exception, a crash or a
 /// hang. In `body`, `device()` is the rank's own. The test is skipped, with the reason, if there are too few
-/// GPUs. With `world_size` 1 it simply calls `body`.
+/// GPUs, unless LOCKSTEP_TEST_SHARE_GPU=1 puts all ranks on the first. With `world_size` 1 it simply calls
+/// `body`.
 void on_ranks(int world_size, const std::function<void(const dist::ProcessGroup& group)>& body);
 
 /// Like `on_ranks`, with the environment that a launcher would set but no group yet. The `victim` may end in
