@@ -41,9 +41,9 @@ endif()
 EOF
 }
 
-# Lets the linker and the loader find the pack's shared libraries. A spare never hides the host's own: NCCL
-# needs the libibverbs that fits the host's drivers.
-use_pack() {
+# Prints the linker flags with which programs find the pack's shared libraries, and what those link. A spare
+# never hides the host's own: NCCL needs the libibverbs that fits the host's drivers.
+pack_linker_flags() {
   local folder=$build_dir/packed/spare library known
   rm -rf "$folder"
   mkdir -p "$folder"
@@ -51,7 +51,8 @@ use_pack() {
   for library in "$pack"/spare/*; do
     [[ $known == *$'\t'"${library##*/} "* ]] || ln -s "$library" "$folder"
   done
-  export LD_LIBRARY_PATH=$pack/prefix/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}:$folder
+  # The older kind of run path also serves the libraries' own dependencies.
+  echo "-Wl,--disable-new-dtags '-Wl,-rpath,$folder'"
 }
 
 # fetch_benchmark FOLDER: Debian has Google Benchmark's sources only as a source package. apt gets lists of

@@ -34,7 +34,8 @@ stage_build() {
       verdict failed "the pack's libraries: $failure"
       return
     fi
-    flags+=("-DCMAKE_PREFIX_PATH=$pack/prefix;$build_dir/packed" -DZLIB_USE_STATIC_LIBS=ON)
+    flags+=("-DCMAKE_PREFIX_PATH=$pack/prefix;$build_dir/packed" -DZLIB_USE_STATIC_LIBS=ON
+      "-DCMAKE_EXE_LINKER_FLAGS=${LDFLAGS:-} $(pack_linker_flags)")
   fi
   read -ra own_flags <<<"${LOCKSTEP_CMAKE_FLAGS:-}"
   if ! configure "$root" "$build_dir" -DLOCKSTEP_CUDA=ON -DLOCKSTEP_EMULATOR=OFF "${flags[@]}" "${own_flags[@]}"; then
@@ -42,16 +43,15 @@ stage_build() {
     return
   fi
 
-  # Singly, so that a program that does not compile costs only its own stage.
+  # Together, to keep all cores busy, and on past an error, so that it costs only its own program's stages.
+  local keep_going=(-k)
+  [[ $(cmake_cache CMAKE_GENERATOR) != Ninja ]] || keep_going+=(0)
+  run cmake --build "$build_dir" --parallel "$jobs" --target "${programs[@]}" -- "${keep_going[@]}" || true
   for program in "${programs[@]}"; do
-    if ((SECONDS >= deadline)); then
-      problems+="${problems:+; }$program: no time was left"
-    elif ! run cmake --build "$build_dir" --parallel "$jobs" --target "$program"; then
-      problems+="${problems:+; }$program: $failure"
-    fi
+    [[ -x $build_dir/bin/$program ]] || problems+="${problems:+, }$program"
   done
-  if [[ -n $problems ]]; then
-    verdict failed "$problems"
+  if [[ -n $problems$failure ]]; then
+    verdict failed "${failure:+$failure; }not built: ${problems:-none}"
   else
     verdict passed "${programs[*]}"
   fi
@@ -71,54 +71,59 @@ can_run() {
   return 1
 }
 
-# What lockstep_tests returns when it cannot use the device.
-readonly no_device=77
-
-tests_passed() {
-  sed -nE 's/^\[  PASSED  \] ([1-9][0-9]*) tests?\.$/\1/p' "$output" | tail -n 1
+# run_suites NAME SECONDS FILTER [WRAPPER...]: runs each suite of lockstep_tests in a process of its own, for
+# SECONDS at most. Keeps the logs in NAME/, and sets `outcome` to a verdict and `tally` to its reason.
+run_suites() {
+  local at_a_time=$((jobs < 4 ? 1 : jobs > 16 ? 8 : jobs / 2))
+  OMP_NUM_THREADS=2 run "$root/scripts/gpu/run-suites" "$out/$1" "$2" "$at_a_time" "$3" \
+    "$build_dir/bin/lockstep_tests" "${@:4}" || true
+  tally=$(sed -n 's/^summary: //p' "$output")
+  case $exit_status in
+    0) outcome=passed ;;
+    77) outcome='not run' ;;
+    *) outcome=failed ;;
+  esac
+  # When the stage's time ran out there is no summary.
+  [[ -n $tally ]] || tally="$failure, after $(grep -c '^passed ' "$output") suites had passed and $(
+    grep -cE '^(failed|hung) ' "$output") had not"
 }
 
 stage_tests() {
   can_run lockstep_tests || return 0
-  local skipped
-  if run "$build_dir/bin/lockstep_tests" --device=cuda; then
-    skipped=$(sed -nE 's/^\[  SKIPPED \] ([0-9]+) tests?[,.].*/\1/p' "$output")
-    if [[ -n $(tests_passed) ]]; then
-      verdict passed "$(tests_passed) tests, and ${skipped:-0} skipped"
-    else
-      verdict 'not run' 'lockstep_tests ran no test'
-    fi
-  elif ((exit_status == no_device)); then
-    verdict 'not run' "$(tail -n 1 "$output")"
-  else
-    verdict failed "$failure"
-  fi
-}
-
-# has_passed SUITE: whether some test of that suite passed. One that was skipped did not.
-has_passed() {
-  grep -qE "^\[       OK \] $1\." "$output"
+  run_suites tests 90 '-Nccl*'
+  verdict "$outcome" "$tally"
 }
 
 stage_nccl() {
   can_run lockstep_tests || return 0
-  NCCL_DEBUG=${NCCL_DEBUG:-WARN} run "$build_dir/bin/lockstep_tests" --device=cuda '--gtest_filter=Nccl*' || true
-  if ((exit_status == no_device)); then
-    verdict 'not run' "$(tail -n 1 "$output")"
-  elif [[ -n $failure ]]; then
-    verdict failed "$failure"
-  elif ! has_passed NcclAlone; then
-    verdict 'not run' 'no test made a communicator'
-  elif has_passed NcclRanks; then
-    verdict passed 'with one rank, and with several'
+  local -x NCCL_DEBUG=${NCCL_DEBUG:-WARN}
+  run_suites nccl 60 'Nccl*'
+  if [[ $outcome != passed ]]; then
+    verdict "$outcome" "$tally"
+  elif grep -qE '^passed +NcclRanks: [1-9]' "$output"; then
+    verdict passed 'with one rank, and with several cards'
   else
-    verdict passed 'with one rank only, because CUDA sees one card'
+    try_two_ranks_on_one_card
+  fi
+}
+
+# NCCL does not support this, so a refusal to start is no failure of ours. A wrong sum or a hang is.
+try_two_ranks_on_one_card() {
+  local refusal
+  LOCKSTEP_TEST_SHARE_GPU=1 run_suites nccl-one-card 60 'NcclRanks.*'
+  refusal=$(grep -m 1 -oE "NCCL's start on .*" "$out/nccl-one-card/NcclRanks.log")
+  if [[ $outcome == passed ]]; then
+    verdict passed 'with one rank, and with two on one card over loopback'
+  elif [[ -n $refusal ]]; then
+    verdict passed "with one rank only; NCCL refused two on one card: $refusal"
+  else
+    verdict failed "one rank passed, but not two on one card: $tally"
   fi
 }
 
 stage_sanitizer() {
   can_run lockstep_tests || return 0
-  local sanitizer tool outcome overall=passed outcomes=
+  local sanitizer tool only_ours overall=passed outcomes=
   sanitizer=$(PATH=$PATH:$(cmake_cache CUDAToolkit_BIN_DIR) command -v compute-sanitizer) || true
   if [[ -z $sanitizer ]]; then
     verdict 'not run' 'compute-sanitizer is neither on the PATH nor in the toolkit'
@@ -126,28 +131,24 @@ stage_sanitizer() {
   fi
   # racecheck is by far the slowest, so it goes last.
   for tool in memcheck initcheck synccheck racecheck; do
+    # It reports reads in cuBLAS's kernels that are not real. But initcheck must see what those kernels write.
+    only_ours=(--kernel-name kns=lockstep)
+    [[ $tool != initcheck ]] || only_ours=()
     if ((SECONDS >= deadline)); then
-      outcome='not run (no time was left)'
+      outcome='not run' tally='no time was left'
     else
-      # The tools know the bounds and the history of a cudaMalloc block, so every tensor needs its own.
-      LOCKSTEP_NO_MEMORY_CACHE=1 run "$sanitizer" --tool "$tool" --error-exitcode 1 \
-        "$build_dir/bin/lockstep_tests" --device=cuda '--gtest_filter=Cuda*' || true
-      if grep -q 'Device not supported' "$output"; then
-        outcome='not run (the tool does not support this device)'
-      elif grep -q '^No test was run' "$output"; then
-        outcome='not run (the tests cannot use the device)'
-      elif [[ -n $failure ]]; then
-        outcome="failed ($failure)"
-      elif [[ -z $(tests_passed) ]]; then
-        outcome='not run (no test ran)'
-      elif grep -qE '(ERROR|RACECHECK) SUMMARY: 0 ' "$output"; then
-        outcome=passed
-      else
-        outcome='failed (no clean summary)'
+      # The suites launch every kernel of ours, which the emulated suite checks. The tools know the bounds and the
+      # history of a cudaMalloc block, so every tensor needs its own. Some tests make a CUDA call fail on purpose.
+      LOCKSTEP_NO_MEMORY_CACHE=1 run_suites "sanitizer-$tool" "$limit" '-Nccl*' \
+        "$sanitizer" --tool "$tool" --error-exitcode 1 --report-api-errors no "${only_ours[@]}"
+      if grep -rq 'Device not supported' "$out/sanitizer-$tool"; then
+        outcome='not run' tally='the tool does not support this device'
+      elif [[ $outcome == passed ]] && grep -rLE '(ERROR|RACECHECK) SUMMARY: 0 ' "$out/sanitizer-$tool" | grep .; then
+        outcome=failed tally='a suite has no clean summary'
       fi
     fi
-    outcomes+="${outcomes:+; }$tool $outcome"
-    [[ $outcome == passed || $overall == failed ]] || overall=${outcome%% (*}
+    outcomes+="${outcomes:+; }$tool $outcome ($tally)"
+    [[ $outcome == passed || $overall == failed ]] || overall=$outcome
   done
   verdict "$overall" "$outcomes"
 }
@@ -165,27 +166,60 @@ stage_microbenchmarks() {
   fi
 }
 
+# Sets `pytorch` to its name and version, or fails if python3 has none that can use the GPU.
+find_pytorch() {
+  run python3 -c 'import sys, torch; print("PyTorch", torch.__version__); sys.exit(not torch.cuda.is_available())' &&
+    pytorch=$(tail -n 1 "$output")
+}
+
+# compare ARGUMENT...: one round, since a GPU that is ours alone times steadily.
+compare() {
+  run python3 -u "$root/bench/compare.py" --device cuda --rounds 1 --programs "$build_dir/bin" "$@" || true
+}
+
+# judge_times HOW NAME...: passes if the last command printed a time for each.
+judge_times() {
+  local name untimed=
+  for name in "${@:2}"; do
+    grep -qE "^$name +(\{\"ms\": )?[0-9]" "$output" || untimed+=" $name"
+  done
+  if [[ -n $untimed$failure || $# == 1 ]]; then
+    verdict failed "${failure:+$failure; }no time for${untimed:- anything}; $1"
+  else
+    verdict passed "$1"
+  fi
+}
+
 stage_workloads() {
   can_run workloads || return 0
-  local names name how
-  read -ra names < <(sed -n '/^NAMES = /{s/.*\[//; s/[]",]//g; p}' "$root/bench/compare.py")
-  if run python3 -c 'import sys, torch; print("PyTorch", torch.__version__); sys.exit(not torch.cuda.is_available())'; then
-    how="beside $(tail -n 1 "$output")"
-    run python3 -u "$root/bench/compare.py" "${names[@]}" --device cuda --programs "$build_dir/bin" || true
+  local names
+  mapfile -t names < <("$build_dir/bin/workloads" --list)
+  if find_pytorch; then
+    compare "${names[@]}"
+    judge_times "beside eager $pytorch" "${names[@]}"
   else
-    how='Lockstep alone, because python3 has no PyTorch that can use the GPU'
     # shellcheck disable=SC2016 # the inner shell expands them
-    run bash -c 'for name; do printf "%s " "$name"; "$0" --name "$name" --device cuda; done' \
+    run bash -c 'for name; do echo "$name $("$0" --name "$name" --device cuda)"; done' \
       "$build_dir/bin/workloads" "${names[@]}" || true
+    judge_times 'Lockstep alone, because python3 has no PyTorch that can use the GPU' "${names[@]}"
   fi
-  for name in "${names[@]}"; do
-    grep -qE "^$name +(\{\"ms\": )?[0-9]" "$output" || failure=${failure:-no time for $name}
-  done
-  if [[ -n $failure ]]; then
-    verdict failed "$failure; $how"
-  else
-    verdict passed "$how"
+}
+
+stage_compiled() {
+  can_run workloads || return 0
+  local names
+  if ! find_pytorch; then
+    verdict 'not run' 'python3 has no PyTorch that can use the GPU'
+    return
   fi
+  mapfile -t names < <(cd "$root/bench" && python3 -c 'import compare; print(*compare.COMPILABLE, sep="\n")')
+  # Compiling takes a minute or so for each. Side by side they fill PyTorch's cache, which the timed runs then
+  # use. One that finds no memory here is compiled again there.
+  # shellcheck disable=SC2016 # the inner shell expands them
+  run bash -c 'for name; do python3 "$0" "$name" --device cuda --compile &>/dev/null & done; wait' \
+    "$root/bench/pytorch_workloads.py" "${names[@]}" || true
+  compare --compile "${names[@]}"
+  judge_times "beside torch.compile of $pytorch" "${names[@]}"
 }
 
 stage_training() {
@@ -206,8 +240,10 @@ stage_training() {
     verdict failed 'wgan_gp did not write its outputs'
   elif grep -F '"values"' "$folder/metrics.jsonl" | tail -n 1 | grep -iE 'nan|inf'; then
     verdict failed 'the last metrics are not finite'
+  elif cp "$folder/samples.png" "$out" &&
+    ! run "$root/scripts/gpu/compare-losses" "$build_dir/bin/wgan_gp" 1 --data "$folder"; then
+    verdict failed "it trained, but its first losses are not the CPU's: $failure"
   else
-    cp "$folder/samples.png" "$out"
-    verdict passed "$iterations iterations of wgan_gp; see samples.png"
+    verdict passed "$iterations iterations of wgan_gp, whose first losses are the CPU's; see samples.png"
   fi
 }
