@@ -102,7 +102,7 @@ def compare_workload(bench: Bench, name: str, compiled: bool) -> list[float]:
 
 
 def compare_workloads(bench: Bench, names: list[str], compiled: bool) -> dict[str, list[float]]:
-    """Returns the ratios of those that ran. One that fails, as for lack of memory, does not stop the others."""
+    """Returns the ratios of those that ran. One that fails, as for lack of memory, stops no other."""
     ratios = {}
     row("", "time, ms", "", "tensors, MiB", "", "resident, MiB")
     row("workload", *3 * ("Lockstep", "torch.compile" if compiled else "PyTorch"), "ratio of times (range)")
