@@ -1,6 +1,6 @@
 #include <lockstep/amp/autocast.h>
-#include <lockstep/core/detail/thread_state.h>
-#include <lockstep/kernels/fail.h>
+#include <lockstep/core/tensor/modes.h>
+#include <lockstep/kernels/runtime/fail.h>
 
 namespace lockstep::amp {
 

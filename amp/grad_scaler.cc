@@ -1,13 +1,13 @@
 #include <numbers>
 
 #include <lockstep/amp/grad_scaler.h>
+#include <lockstep/core/autograd/engine.h>
+#include <lockstep/core/autograd/replay_hooks.h>
 #include <lockstep/core/creation.h>
-#include <lockstep/core/detail/checks.h>
-#include <lockstep/core/detail/engine.h>
-#include <lockstep/core/detail/recorded_leaf.h>
 #include <lockstep/core/elementwise.h>
+#include <lockstep/core/tensor/checks.h>
 #include <lockstep/kernels/calls/update.h>
-#include <lockstep/kernels/capture.h>
+#include <lockstep/kernels/runtime/capture.h>
 
 namespace lockstep::detail {
 const std::shared_ptr<LossScale>& state_of(const amp::GradScaler& scaler) { return scaler.state_; }

@@ -1,5 +1,5 @@
 #include <lockstep/amp/tf32.h>
-#include <lockstep/core/detail/thread_state.h>
+#include <lockstep/core/tensor/modes.h>
 
 namespace lockstep::amp {
 

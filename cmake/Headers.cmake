@@ -7,7 +7,7 @@ foreach(entry IN LISTS LOCKSTEP_FOLDERS ITEMS lockstep.h)
 endforeach()
 
 set(generated_dir ${PROJECT_BINARY_DIR}/generated)
-configure_file(kernels/config.h.in ${generated_dir}/lockstep/kernels/config.h)
+configure_file(kernels/runtime/config.h.in ${generated_dir}/lockstep/kernels/runtime/config.h)
 configure_file(version.h.in ${generated_dir}/lockstep/version.h)
 
 add_library(lockstep_headers INTERFACE)

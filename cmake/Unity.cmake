@@ -13,6 +13,8 @@ function(lockstep_unite)
       cmake_path(ABSOLUTE_PATH source NORMALIZE)
       cmake_path(GET source PARENT_PATH folder)
       cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
+      # The subfolders of tests go with their parent, since each unit pays for GoogleTest's headers again.
+      string(REGEX REPLACE "^(tests/[^/]+)/.*" "\\1" folder ${folder})
       string(MAKE_C_IDENTIFIER ${folder} group)
       set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
     endforeach()

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
+#include <lockstep/core/capture/captured_step.h>
 #include <lockstep/core/cuda_graph.h>
-#include <lockstep/core/detail/current_generator.h>
-#include <lockstep/core/detail/recording.h>
-#include <lockstep/core/detail/tape.h>
-#include <lockstep/kernels/config.h>
-#include <lockstep/kernels/trace.h>
+#include <lockstep/core/ops/random.h>
+#include <lockstep/core/recompute/call_observer.h>
+#include <lockstep/kernels/runtime/config.h>
+#include <lockstep/kernels/runtime/trace.h>
 
 namespace lockstep::detail {
 namespace {

@@ -1,9 +1,9 @@
 #include <cmath>
 
-#include <lockstep/core/detail/checks.h>
+#include <lockstep/core/tensor/checks.h>
 #include <lockstep/dist/data_parallel.h>
-#include <lockstep/dist/detail/group.h>
-#include <lockstep/dist/detail/replicas.h>
+#include <lockstep/dist/replicas/bucket_reducer.h>
+#include <lockstep/dist/transport/group.h>
 
 namespace lockstep {
 

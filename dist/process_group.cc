@@ -2,11 +2,11 @@
 
 #include <lockstep/core/autograd.h>
 #include <lockstep/core/creation.h>
-#include <lockstep/core/detail/in_place.h>
-#include <lockstep/core/detail/tensor_impl.h>
-#include <lockstep/dist/detail/group.h>
-#include <lockstep/dist/detail/job.h>
-#include <lockstep/kernels/fail.h>
+#include <lockstep/core/ops/in_place.h>
+#include <lockstep/core/tensor/tensor_impl.h>
+#include <lockstep/dist/control/job.h>
+#include <lockstep/dist/transport/group.h>
+#include <lockstep/kernels/runtime/fail.h>
 
 namespace lockstep::dist {
 

@@ -1,12 +1,12 @@
 #include <charconv>
 #include <iostream>
 
-#include <lockstep/kernels/config.h>
 #include <lockstep/kernels/device.h>
-#include <lockstep/kernels/fail.h>
-#include <lockstep/kernels/processor.h>
-#include <lockstep/kernels/profiling.h>
-#include <lockstep/kernels/runtime.h>
+#include <lockstep/kernels/runtime/config.h>
+#include <lockstep/kernels/runtime/fail.h>
+#include <lockstep/kernels/runtime/processor.h>
+#include <lockstep/kernels/runtime/profiling.h>
+#include <lockstep/kernels/runtime/runtime.h>
 
 namespace lockstep {
 namespace {

@@ -1,4 +1,4 @@
-#include <lockstep/kernels/fail.h>
+#include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/kernels/shape.h>
 
 namespace lockstep {

@@ -1,10 +1,10 @@
 #include <lockstep/core/creation.h>
-#include <lockstep/core/detail/attend.h>
-#include <lockstep/core/detail/autocast.h>
-#include <lockstep/core/detail/checks.h>
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/joining.h>
 #include <lockstep/core/matmul.h>
+#include <lockstep/core/ops/attention.h>
+#include <lockstep/core/ops/autocast.h>
+#include <lockstep/core/tensor/checks.h>
 #include <lockstep/nn/attention.h>
 #include <lockstep/nn/init.h>
 

@@ -1,6 +1,6 @@
-#include <lockstep/core/detail/windows.h>
+#include <lockstep/core/ops/sliding_windows.h>
 #include <lockstep/nn/convolution.h>
-#include <lockstep/nn/detail/defaults.h>
+#include <lockstep/nn/init/init.h>
 
 namespace lockstep::nn {
 namespace {

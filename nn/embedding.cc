@@ -1,6 +1,6 @@
 #include <lockstep/core/indexing.h>
 #include <lockstep/core/random.h>
-#include <lockstep/kernels/fail.h>
+#include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/nn/embedding.h>
 
 namespace lockstep::nn {

@@ -1,5 +1,5 @@
 #include <lockstep/core/matmul.h>
-#include <lockstep/nn/detail/defaults.h>
+#include <lockstep/nn/init/init.h>
 #include <lockstep/nn/linear.h>
 
 namespace lockstep::nn {

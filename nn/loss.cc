@@ -2,13 +2,13 @@
 #include <array>
 
 #include <lockstep/core/activations.h>
-#include <lockstep/core/detail/checks.h>
-#include <lockstep/core/detail/cross_entropy.h>
-#include <lockstep/core/detail/gather.h>
-#include <lockstep/core/detail/math.h>
-#include <lockstep/core/detail/reduce.h>
 #include <lockstep/core/elementwise.h>
+#include <lockstep/core/ops/cross_entropy.h>
+#include <lockstep/core/ops/indexing.h>
+#include <lockstep/core/ops/math.h>
 #include <lockstep/core/softmax.h>
+#include <lockstep/core/tensor/checks.h>
+#include <lockstep/core/tensor/reduce.h>
 #include <lockstep/nn/loss.h>
 
 namespace lockstep {

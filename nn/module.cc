@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include <lockstep/core/detail/checks.h>
-#include <lockstep/core/detail/in_place.h>
-#include <lockstep/core/detail/leaf.h>
-#include <lockstep/core/detail/recorded_leaf.h>
-#include <lockstep/core/detail/recording.h>
+#include <lockstep/core/autograd/leaf.h>
+#include <lockstep/core/autograd/replay_hooks.h>
+#include <lockstep/core/capture/captured_step.h>
+#include <lockstep/core/ops/in_place.h>
+#include <lockstep/core/tensor/checks.h>
 #include <lockstep/nn/module.h>
 
 std::map<std::string, bool*> lockstep::detail::frozen_flags(nn::Module& module) {

@@ -1,4 +1,4 @@
-#include <lockstep/kernels/fail.h>
+#include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/nn/module_list.h>
 
 size_t lockstep::detail::list_position(int64_t index, size_t size) {

@@ -1,6 +1,6 @@
 #include <lockstep/core/creation.h>
 #include <lockstep/core/normalization.h>
-#include <lockstep/kernels/fail.h>
+#include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/nn/normalization.h>
 
 namespace lockstep::nn {

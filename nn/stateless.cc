@@ -1,4 +1,4 @@
-#include <lockstep/core/detail/checks.h>
+#include <lockstep/core/tensor/checks.h>
 #include <lockstep/nn/stateless.h>
 
 namespace lockstep::nn {

@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include <lockstep/kernels/fail.h>
-#include <lockstep/kernels/settle.h>
-#include <lockstep/optim/detail/optimizer_impl.h>
+#include <lockstep/kernels/calls/settle.h>
+#include <lockstep/kernels/runtime/fail.h>
+#include <lockstep/optim/step/optimizer_impl.h>
 
 lockstep::detail::OptimizerImpl& lockstep::detail::impl_of(const optim::Optimizer& optimizer) {
   return optimizer.impl();

@@ -3,9 +3,9 @@
 #include <cstring>
 
 #include <lockstep/core/creation.h>
-#include <lockstep/core/detail/checks.h>
-#include <lockstep/optim/detail/optimizer_impl.h>
+#include <lockstep/core/tensor/checks.h>
 #include <lockstep/optim/plateau.h>
+#include <lockstep/optim/step/optimizer_impl.h>
 
 namespace lockstep::optim {
 namespace {

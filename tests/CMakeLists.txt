@@ -6,7 +6,7 @@ find_package(GTest REQUIRED)
 
 set(test_sources)
 foreach(folder IN ITEMS kernels core nn optim amp dist data training integration)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*_test.cc)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*_test.cc)
   list(APPEND test_sources ${sources})
 endforeach()
 list(FILTER test_sources INCLUDE REGEX "${LOCKSTEP_TEST_FILES}|/coverage_")

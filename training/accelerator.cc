@@ -1,18 +1,18 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include <lockstep/core/detail/checks.h>
-#include <lockstep/core/detail/recording.h>
+#include <lockstep/core/capture/captured_step.h>
 #include <lockstep/core/joining.h>
-#include <lockstep/dist/detail/group.h>
-#include <lockstep/optim/detail/clip.h>
-#include <lockstep/optim/detail/optimizer_impl.h>
-#include <lockstep/training/detail/checkpoint.h>
-#include <lockstep/training/detail/log_queue.h>
-#include <lockstep/training/detail/random_stream.h>
-#include <lockstep/training/detail/stop_signals.h>
-#include <lockstep/training/detail/together.h>
-#include <lockstep/training/detail/window.h>
+#include <lockstep/core/tensor/checks.h>
+#include <lockstep/dist/transport/group.h>
+#include <lockstep/optim/step/clip.h>
+#include <lockstep/optim/step/optimizer_impl.h>
+#include <lockstep/training/accelerator/accumulation_window.h>
+#include <lockstep/training/accelerator/all_ranks.h>
+#include <lockstep/training/accelerator/random_stream.h>
+#include <lockstep/training/accelerator/stop_signals.h>
+#include <lockstep/training/saves/save_state.h>
+#include <lockstep/training/tracking/log_queue.h>
 
 namespace lockstep::detail {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <lockstep/kernels/calls/for_each.h>
 #include <lockstep/kernels/calls/random.h>
-#include <lockstep/kernels/dispatch.h>
+#include <lockstep/kernels/runtime/dispatch.h>
 
 #include "machine.h"
 

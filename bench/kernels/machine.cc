@@ -6,11 +6,11 @@
 
 #include <benchmark/benchmark.h>
 
-#include <lockstep/kernels/config.h>
 #include <lockstep/kernels/cpu/parallel.h>
+#include <lockstep/kernels/runtime/config.h>
 #if LOCKSTEP_WITH_CUDA
-#include <lockstep/kernels/cuda/check.h>
-#include <lockstep/kernels/cuda/stream.h>
+#include <lockstep/kernels/cuda/runtime/check.h>
+#include <lockstep/kernels/cuda/runtime/stream.h>
 #endif
 
 // Weak, so that one object file serves the real program and the emulated one.

@@ -3,7 +3,7 @@
 #include <iostream>
 #include <string_view>
 
-#include <lockstep/kernels/fail.h>
+#include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/version.h>
 
 #include "meter.h"

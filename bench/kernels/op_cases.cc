@@ -9,8 +9,8 @@
 #include <lockstep/kernels/calls/normalize.h>
 #include <lockstep/kernels/calls/reduce.h>
 #include <lockstep/kernels/calls/softmax.h>
-#include <lockstep/kernels/fail.h>
-#include <lockstep/kernels/formulas.h>
+#include <lockstep/kernels/math/formulas.h>
+#include <lockstep/kernels/runtime/fail.h>
 
 #include "cases.h"
 

@@ -1,7 +1,7 @@
 // The kernels between a backward pass and the new weights.
 
 #include <lockstep/kernels/calls/update.h>
-#include <lockstep/kernels/fail.h>
+#include <lockstep/kernels/runtime/fail.h>
 
 #include "cases.h"
 

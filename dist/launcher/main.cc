@@ -6,7 +6,7 @@
 
 #include <lockstep/dist/launcher/process.h>
 #include <lockstep/dist/launcher/supervisor.h>
-#include <lockstep/kernels/fail.h>
+#include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/version.h>
 
 namespace {

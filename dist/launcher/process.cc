@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include <lockstep/dist/launcher/process.h>
-#include <lockstep/kernels/fail.h>
+#include <lockstep/kernels/runtime/fail.h>
 
 namespace lockstep::launcher {
 

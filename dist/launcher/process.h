@@ -3,7 +3,7 @@
 #include <csignal>
 #include <map>
 
-#include <lockstep/dist/detail/socket.h>
+#include <lockstep/dist/control/socket.h>
 #include <lockstep/kernels/error.h>
 
 namespace lockstep::launcher {

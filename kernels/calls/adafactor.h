@@ -4,7 +4,7 @@
 // into tiles. The order of every sum depends on the shapes alone.
 
 #include <lockstep/kernels/calls/update.h>
-#include <lockstep/kernels/host_device.h>
+#include <lockstep/kernels/math/host_device.h>
 
 namespace lockstep::kernels {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <lockstep/kernels/calls/dropout.h>
-#include <lockstep/kernels/walk.h>
+#include <lockstep/kernels/math/walk.h>
 
 namespace lockstep::kernels {
 

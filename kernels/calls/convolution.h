@@ -1,8 +1,8 @@
 #pragma once
 
-#include <lockstep/kernels/calls/window.h>
+#include <lockstep/kernels/calls/sliding_window.h>
 #include <lockstep/kernels/dtype.h>
-#include <lockstep/kernels/runtime.h>
+#include <lockstep/kernels/runtime/runtime.h>
 
 namespace lockstep::kernels {
 

@@ -3,7 +3,7 @@
 #include <bit>
 
 #include <lockstep/kernels/calls/indexing.h>
-#include <lockstep/kernels/runtime.h>
+#include <lockstep/kernels/runtime/runtime.h>
 
 namespace lockstep::kernels {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/kernels/runtime.h>
+#include <lockstep/kernels/runtime/runtime.h>
 
 namespace lockstep::kernels {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <lockstep/kernels/dtype.h>
-#include <lockstep/kernels/runtime.h>
+#include <lockstep/kernels/runtime/runtime.h>
 
 namespace lockstep::kernels {
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <lockstep/kernels/element.h>
-#include <lockstep/kernels/fault.h>
-#include <lockstep/kernels/walk.h>
+#include <lockstep/kernels/math/element.h>
+#include <lockstep/kernels/math/walk.h>
+#include <lockstep/kernels/runtime/fault.h>
 
 namespace lockstep::kernels {
 

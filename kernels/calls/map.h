@@ -1,8 +1,8 @@
 #pragma once
 
-#include <lockstep/kernels/element.h>
-#include <lockstep/kernels/runtime.h>
-#include <lockstep/kernels/walk.h>
+#include <lockstep/kernels/math/element.h>
+#include <lockstep/kernels/math/walk.h>
+#include <lockstep/kernels/runtime/runtime.h>
 
 namespace lockstep::kernels {
 

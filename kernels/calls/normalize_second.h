@@ -1,7 +1,7 @@
 #pragma once
 
 #include <lockstep/kernels/calls/normalize.h>
-#include <lockstep/kernels/host_device.h>
+#include <lockstep/kernels/math/host_device.h>
 
 namespace lockstep::kernels {
 

@@ -2,8 +2,8 @@
 
 // Pooling over contiguous planes. Item i is element i of the array that is written.
 
-#include <lockstep/kernels/calls/window.h>
-#include <lockstep/kernels/element.h>
+#include <lockstep/kernels/calls/sliding_window.h>
+#include <lockstep/kernels/math/element.h>
 
 namespace lockstep::kernels {
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include <lockstep/kernels/element.h>
+#include <lockstep/kernels/math/element.h>
 
 namespace lockstep::kernels {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <lockstep/kernels/element.h>
-#include <lockstep/kernels/runtime.h>
+#include <lockstep/kernels/math/element.h>
+#include <lockstep/kernels/runtime/runtime.h>
 
 namespace lockstep::kernels {
 

@@ -4,7 +4,7 @@
 // settlement between them. All pointers lead to device memory.
 
 #include <lockstep/kernels/dtype.h>
-#include <lockstep/kernels/runtime.h>
+#include <lockstep/kernels/runtime/runtime.h>
 #include <lockstep/kernels/schedule.h>
 
 namespace lockstep::kernels {

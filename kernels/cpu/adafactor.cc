@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include <lockstep/kernels/adafactor_formulas.h>
-#include <lockstep/kernels/cpu/alone.h>
+#include <lockstep/kernels/calls/adafactor_formulas.h>
 #include <lockstep/kernels/cpu/convert.h>
 #include <lockstep/kernels/cpu/parallel.h>
+#include <lockstep/kernels/cpu/single_thread.h>
 
 namespace lockstep::kernels {
 namespace cpu {

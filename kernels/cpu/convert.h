@@ -3,8 +3,8 @@
 // CPU kernels compute on contiguous arrays of float, double or int64_t. These bring any other layout
 // or dtype to that form and back, so that no kernel is compiled once per dtype.
 
-#include <lockstep/kernels/element.h>
-#include <lockstep/kernels/runtime.h>
+#include <lockstep/kernels/math/element.h>
+#include <lockstep/kernels/runtime/runtime.h>
 
 namespace lockstep::kernels::cpu {
 

@@ -3,7 +3,7 @@
 
 #include <lockstep/kernels/cpu/indexed_product.h>
 #include <lockstep/kernels/cpu/transpose.h>
-#include <lockstep/kernels/element.h>
+#include <lockstep/kernels/math/element.h>
 
 namespace lockstep::kernels::cpu {
 namespace {

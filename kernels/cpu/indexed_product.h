@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <span>
 
-#include <lockstep/kernels/runtime.h>
+#include <lockstep/kernels/runtime/runtime.h>
 
 namespace lockstep::kernels::cpu {
 

@@ -1,6 +1,6 @@
 // Only data, since this folder's code may not run on the processor that reads it.
 
-#include <lockstep/kernels/processor.h>
+#include <lockstep/kernels/runtime/processor.h>
 
 #if defined(__AVX512VL__)
 const int lockstep::kernels::kCompiledLevel = 4;

@@ -4,7 +4,7 @@
 #include <lockstep/kernels/cpu/convert.h>
 #include <lockstep/kernels/cpu/parallel.h>
 #include <lockstep/kernels/cpu/vector_math.h>
-#include <lockstep/kernels/formulas.h>
+#include <lockstep/kernels/math/formulas.h>
 
 namespace lockstep::kernels {
 namespace cpu {

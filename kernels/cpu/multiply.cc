@@ -1,8 +1,8 @@
 // The only file that includes Eigen, which is slow to compile.
 
 #include <lockstep/kernels/cpu/multiply.h>
-#include <lockstep/kernels/element.h>
-#include <lockstep/kernels/runtime.h>
+#include <lockstep/kernels/math/element.h>
+#include <lockstep/kernels/runtime/runtime.h>
 
 // Callers split the work themselves: they know which dimension is long.
 #define EIGEN_DONT_PARALLELIZE

@@ -5,7 +5,7 @@
 
 #include <lockstep/kernels/cpu/parallel.h>
 #include <lockstep/kernels/device.h>
-#include <lockstep/kernels/fail.h>
+#include <lockstep/kernels/runtime/fail.h>
 
 namespace lockstep {
 

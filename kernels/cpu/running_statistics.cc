@@ -1,5 +1,5 @@
 #include <lockstep/kernels/calls/running_statistics.h>
-#include <lockstep/kernels/cpu/alone.h>
+#include <lockstep/kernels/cpu/single_thread.h>
 
 namespace lockstep::kernels {
 

@@ -6,9 +6,9 @@
 
 #include <sys/mman.h>
 
-#include <lockstep/kernels/block_cache.h>
-#include <lockstep/kernels/profiling.h>
-#include <lockstep/kernels/runtime.h>
+#include <lockstep/kernels/runtime/block_cache.h>
+#include <lockstep/kernels/runtime/profiling.h>
+#include <lockstep/kernels/runtime/runtime.h>
 
 namespace lockstep::kernels::cpu {
 namespace {

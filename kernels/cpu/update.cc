@@ -4,10 +4,10 @@
 #include <immintrin.h>
 #endif
 
-#include <lockstep/kernels/cpu/alone.h>
+#include <lockstep/kernels/calls/settle.h>
 #include <lockstep/kernels/cpu/convert.h>
 #include <lockstep/kernels/cpu/parallel.h>
-#include <lockstep/kernels/settle.h>
+#include <lockstep/kernels/cpu/single_thread.h>
 
 namespace lockstep::kernels {
 namespace cpu {

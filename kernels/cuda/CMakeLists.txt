@@ -1,10 +1,10 @@
 # The CUDA backend. Neither library links a runtime, so that tests can put the emulator in its place.
-file(GLOB host_sources CONFIGURE_DEPENDS *.cc)
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.cc)
 add_library(lockstep_cuda_host OBJECT ${host_sources})
 target_include_directories(lockstep_cuda_host SYSTEM PRIVATE ${LOCKSTEP_NVIDIA_INCLUDE_DIRS})
 target_link_libraries(lockstep_cuda_host PUBLIC lockstep_headers)
 list(JOIN CMAKE_CUDA_ARCHITECTURES " and " architectures)
-set_source_files_properties(architecture.cc PROPERTIES
+set_source_files_properties(runtime/architecture.cc PROPERTIES
                             COMPILE_DEFINITIONS "LOCKSTEP_CUDA_ARCHITECTURES=\"${architectures}\"")
 
 set(sources

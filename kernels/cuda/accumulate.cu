@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include <lockstep/kernels/calls/accumulate_many.h>
+#include <lockstep/kernels/calls/update_formulas.h>
 #include <lockstep/kernels/cuda/launch.cuh>
 #include <lockstep/kernels/cuda/pack.cuh>
-#include <lockstep/kernels/update_formulas.h>
 
 namespace lockstep::kernels {
 namespace cuda {

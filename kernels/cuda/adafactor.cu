@@ -1,7 +1,7 @@
 // Adafactor's five stages. A block takes one tile at a time, and finds its tensor in the table on the device,
 // so the number of launches does not depend on the number of tensors.
 
-#include <lockstep/kernels/adafactor_formulas.h>
+#include <lockstep/kernels/calls/adafactor_formulas.h>
 #include <lockstep/kernels/cuda/pack.cuh>
 #include <lockstep/kernels/cuda/team.cuh>
 

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include <lockstep/kernels/host_device.h>
+#include <lockstep/kernels/math/host_device.h>
 
 namespace lockstep::kernels::cuda {
 

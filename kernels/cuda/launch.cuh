@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <type_traits>
 
-#include <lockstep/kernels/cuda/check.h>
-#include <lockstep/kernels/cuda/stream.h>
-#include <lockstep/kernels/element.h>
+#include <lockstep/kernels/cuda/runtime/check.h>
+#include <lockstep/kernels/cuda/runtime/stream.h>
+#include <lockstep/kernels/math/element.h>
 
 // g++ must inline all that a kernel calls, as nvcc does. Otherwise the linker may pick the CPU backend's copy
 // of a shared function, whose accesses the emulator cannot check.

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <lockstep/kernels/calls/map.h>
-#include <lockstep/kernels/formulas.h>
+#include <lockstep/kernels/math/formulas.h>
 
 namespace lockstep::kernels::cuda {
 

@@ -6,7 +6,7 @@
 #include <type_traits>
 
 #include <lockstep/kernels/cuda/alignment.h>
-#include <lockstep/kernels/element.h>
+#include <lockstep/kernels/math/element.h>
 
 namespace lockstep::kernels::cuda {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/kernels/cuda/stream.h>
+#include <lockstep/kernels/cuda/runtime/stream.h>
 
 namespace lockstep::kernels::cuda {
 

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include <lockstep/kernels/formulas.h>
+#include <lockstep/kernels/math/formulas.h>
 
 namespace lockstep::kernels::cuda {
 

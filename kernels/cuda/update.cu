@@ -1,9 +1,9 @@
 // The optimizer's step. A block takes one chunk at a time, and finds its tensor in the table on the device,
 // so the number of launches does not depend on the number of tensors. Chunks start on a pack.
 
+#include <lockstep/kernels/calls/settle.h>
 #include <lockstep/kernels/cuda/pack.cuh>
 #include <lockstep/kernels/cuda/team.cuh>
-#include <lockstep/kernels/settle.h>
 
 namespace lockstep::kernels {
 namespace cuda {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include <lockstep/kernels/trace.h>
+#include <lockstep/kernels/runtime/trace.h>
 
 #include "emulator/emulator.h"
 

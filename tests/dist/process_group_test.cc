@@ -1,8 +1,8 @@
 #include <cstring>
 #include <fstream>
 
-#include <lockstep/core/detail/tensor_impl.h>
-#include <lockstep/dist/detail/group.h>
+#include <lockstep/core/tensor/tensor_impl.h>
+#include <lockstep/dist/transport/group.h>
 
 #include "support/ranks.h"
 #include "support/support.h"

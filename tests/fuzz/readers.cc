@@ -9,11 +9,11 @@
 #include <unistd.h>
 #include <zlib.h>
 
-#include <lockstep/core/detail/json_screen.h>
-#include <lockstep/dist/detail/link.h>
+#include <lockstep/core/io/json_screen.h>
+#include <lockstep/dist/control/link.h>
 #include <lockstep/lockstep.h>
-#include <lockstep/training/detail/manifest.h>
-#include <lockstep/training/detail/sweep_search.h>
+#include <lockstep/training/saves/manifest.h>
+#include <lockstep/training/sweep/search.h>
 
 #include "encoder_decoder/config.h"
 

@@ -10,8 +10,8 @@
 
 #include <lockstep/kernels/calls/convolution.h>
 #include <lockstep/kernels/calls/gemm.h>
-#include <lockstep/kernels/dispatch.h>
-#include <lockstep/kernels/element.h>
+#include <lockstep/kernels/math/element.h>
+#include <lockstep/kernels/runtime/dispatch.h>
 
 namespace lockstep::kernels::test {
 

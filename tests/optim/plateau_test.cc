@@ -1,4 +1,4 @@
-#include "dist/replicas.h"
+#include "dist/replicas/replicas.h"
 
 namespace lockstep::test {
 namespace {

@@ -55,7 +55,7 @@ takes_the_libraries_from_pip() {
   PATH=$bare/bin:$PATH PYTHONPATH=$scratch/site${PYTHONPATH:+:$PYTHONPATH} \
     configure_says "found $pip/lib/libcublasLt.so.13" -DLOCKSTEP_CUDA=ON "-DCUDAToolkit_ROOT=$bare" \
     -DCMAKE_IGNORE_PREFIX_PATH=/usr/local  # where the toolkit may have links
-  ninja -C "$scratch/build" kernels/cuda/CMakeFiles/lockstep_cuda_host.dir/{cublaslt,profiling}.cc.o
+  ninja -C "$scratch/build" kernels/cuda/CMakeFiles/lockstep_cuda_host.dir/{vendor/cublaslt,runtime/profiling}.cc.o
   grep -qF "NVTX_INCLUDE_DIR:PATH=$pip/include" "$scratch/build/CMakeCache.txt" || fail 'NVTX is not from pip'
 }
 

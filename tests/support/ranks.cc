@@ -13,8 +13,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <lockstep/dist/detail/socket.h>
-#include <lockstep/kernels/fail.h>
+#include <lockstep/dist/control/socket.h>
+#include <lockstep/kernels/runtime/fail.h>
 
 #include "support/device.h"
 

@@ -1,0 +1,55 @@
+#include <algorithm>
+
+#include <lockstep/core/autograd/gradient_writer.h>
+#include <lockstep/kernels/calls/accumulate_many.h>
+#include <lockstep/kernels/math/element.h>
+#include <lockstep/kernels/runtime/dispatch.h>
+
+namespace lockstep::detail {
+namespace {
+
+constexpr const char* kAccumulate = "accumulate_grad";
+constexpr int64_t kMostElementsToWait = 1 << 18;
+
+}  // namespace
+
+void Accumulator::add(Leaf& leaf, const Tensor& gradient) {
+  const Tensor& grad = leaf.grad_buffer();
+  const Tensor incoming =
+      (kernels::compute_dtype(gradient.dtype()) == grad.dtype() ? gradient : gradient.to(grad.dtype()))
+          .contiguous();
+  const Tensor divisor = scale_ ? scale_->scale.to(leaf.device) : Tensor();
+  const kernels::Accumulate call{.grad = data(grad),
+                                 .incoming = data(incoming),
+                                 .incoming_dtype = incoming.dtype(),
+                                 .numel = grad.numel(),
+                                 .scale = data<float>(divisor),
+                                 .weight = data<double>(weight_),
+                                 .overwrite = !leaf.has_grad};
+  const bool waits = leaf.device.is_cuda() && grad.dtype() == DType::F32 &&
+                     call.numel <= kMostElementsToWait && (!scale_ || divisor.is_same(scale_->scale));
+  if (call.numel > 0 && waits) {
+    const bool has_room = waiting_.size() < kernels::AccumulateMany::kMaxItems;
+    if (!has_room || (!gradients_.empty() && gradients_.front().device() != leaf.device)) flush();
+    gradients_.push_back(incoming);
+    waiting_.push_back(call);
+  } else if (call.numel > 0) {
+    kernels::dispatch(kAccumulate, leaf.device, call);
+  }
+  leaf.note_contribution(weight_.defined());
+  if (scale_ && std::ranges::find(leaf.scales, scale_) == leaf.scales.end()) leaf.scales.push_back(scale_);
+}
+
+void Accumulator::flush() {
+  if (waiting_.empty()) return;
+  const std::vector<kernels::Accumulate> items = std::exchange(waiting_, {});
+  const std::vector<Tensor> gradients = std::exchange(gradients_, {});
+  const kernels::Span span(kernels::SpanKind::Op, kAccumulate);
+  kernels::dispatch(kAccumulate, gradients.front().device(), kernels::AccumulateMany{items});
+}
+
+void Accumulator::flush(const Leaf& leaf) {
+  if (std::ranges::find(waiting_, data(leaf.grad), &kernels::Accumulate::grad) != waiting_.end()) flush();
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <lockstep/core/autograd/leaf.h>
+#include <lockstep/kernels/calls/update.h>
+
+namespace lockstep::detail {
+
+/// Adds one backward's gradients to their leaves. On a GPU a small one takes less time than its launch, so
+/// those wait here and go together.
+class Accumulator {
+ public:
+  /// Both are optional; a weight must have been through `add_weight`.
+  Accumulator(std::shared_ptr<LossScale> scale, Tensor weight)
+      : scale_(std::move(scale)), weight_(std::move(weight)) {}
+
+  /// Adds gradient * weight / scale, by the next `flush`.
+  void add(Leaf& leaf, const Tensor& gradient);
+  void flush();
+  /// Before anything else uses that leaf's gradient.
+  void flush(const Leaf& leaf);
+
+ private:
+  std::shared_ptr<LossScale> scale_;
+  Tensor weight_;
+  std::vector<kernels::Accumulate> waiting_;
+  std::vector<Tensor> gradients_;  ///< keeps the memory of those that wait
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,119 @@
+#include <algorithm>
+#include <atomic>
+
+#include <lockstep/core/autograd/anomaly.h>
+#include <lockstep/core/autograd/node.h>
+#include <lockstep/core/recompute/checkpointed_call.h>
+#include <lockstep/kernels/runtime/fail.h>
+
+namespace lockstep::detail {
+namespace {
+
+bool requires_grad(const TensorOrScalar& value) {
+  return value.tensor().defined() && value.tensor().requires_grad();
+}
+
+/// Deleting a node drops its inputs, and so on down a chain of any length. Only the outermost call
+/// deletes; the nested ones queue their node for it.
+void delete_without_recursion(OpNode* node) {
+  thread_local std::vector<OpNode*>* queue = nullptr;
+  if (queue != nullptr) return queue->push_back(node);
+  std::vector<OpNode*> doomed;
+  queue = &doomed;
+  delete node;
+  while (!doomed.empty()) {
+    const OpNode* next = doomed.back();
+    doomed.pop_back();
+    delete next;
+  }
+  queue = nullptr;
+}
+
+}  // namespace
+
+void OpNode::check(const Saved& value) const {
+  if (value.released) {
+    fail("backward: the tensors that ", name,
+         " saved were freed by an earlier pass through this graph; give that pass "
+         "{.retain_graph = true}, or detach() what is carried over between iterations");
+  }
+  const Tensor& tensor = value.value.tensor();
+  if (tensor.defined() && !value.dropped() && version(tensor) != value.version) {
+    fail("backward: ", tensor.name().empty() ? "a tensor" : tensor.name(), " of shape ", tensor.shape(),
+         " that ", name, " saved was changed in place (version ", value.version, ", now ", version(tensor),
+         "); run backward before the optimizer's step or the write, or repeat the forward");
+  }
+}
+
+void OpNode::release_saved() {
+  for (Saved& entry : saved) {
+    if (!entry.value.tensor().defined()) continue;
+    entry.value = {};
+    entry.released = true;
+  }
+  segment.reset();
+}
+
+bool OpNode::drop_saved() {
+  for (Saved& entry : saved) {
+    const Tensor& tensor = entry.value.tensor();
+    if (!tensor.defined() || entry.dropped()) continue;
+    const std::shared_ptr<Node>& source = tensor.impl().node;
+    // A leaf lives on anyway, and what has changed stays so that `check` refuses it.
+    if ((source && source->kind == Kind::Leaf) || version(tensor) != entry.version) continue;
+    auto hollow = std::make_shared<TensorImpl>();
+    hollow->node = source;
+    entry.value = Tensor(std::move(hollow));
+  }
+  return std::ranges::any_of(saved, &Saved::dropped);
+}
+
+TensorOrScalar Backward::operand(int index) const {
+  const Saved& saved = node_.saved[index];
+  if (saved.dropped()) {
+    node_.due = true;
+    node_.segment->restore();
+  }
+  node_.check(saved);
+  if (!saved.is_output || !thread_modes.grad) return saved.value;
+  Tensor output = saved.value.tensor().detach();
+  output.impl().node = node_.shared_from_this();
+  return output;
+}
+
+bool should_record(const char* op, const Tensor& output, std::span<const TensorOrScalar> inputs) {
+  note_reads(inputs);
+  if (checks_ops()) [[unlikely]]
+    check_result(op, output, inputs);
+  return thread_modes.grad && std::ranges::any_of(inputs, requires_grad) && is_floating_point(output.dtype());
+}
+
+OpNode& attach(const char* op, const Tensor& output, std::span<const TensorOrScalar> inputs,
+               std::span<const Saved> saved, BackwardFunction backward) {
+  static std::atomic<uint64_t> next_sequence = 1;
+  const std::shared_ptr<OpNode> node(new OpNode(op, output), delete_without_recursion);
+  node->sequence = next_sequence.fetch_add(1, std::memory_order_relaxed);
+  node->backward = std::move(backward);
+
+  uint32_t differentiable = 0;
+  node->inputs.resize(inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!requires_grad(inputs[i])) continue;
+    node->inputs[i] = inputs[i].tensor().impl().node;
+    differentiable |= 1U << std::min<size_t>(i, 31);
+  }
+
+  node->saved.assign(saved.begin(), saved.end());
+  for (Saved& entry : node->saved) {
+    if ((entry.needed_by & differentiable) == 0) entry.value = {};
+    if (!entry.value.tensor().defined()) continue;
+    entry.is_output = entry.value.tensor().is_same(output);
+    entry.value = safe_from_accumulation(entry.is_output ? output.detach() : entry.value.tensor());
+    entry.version = version(entry.value.tensor());
+  }
+  if (current_tape != nullptr) current_tape->note_op(node, inputs);
+  output.impl().node = node;
+  return *node;
+}
+
+}  // namespace lockstep::detail

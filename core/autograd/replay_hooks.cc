@@ -1,0 +1,137 @@
+#include <lockstep/core/autograd/replay_hooks.h>
+#include <lockstep/core/capture/captured_step.h>
+
+namespace lockstep::detail {
+namespace {
+
+class RecordedLeaf final : public Recording::Part {
+ public:
+  explicit RecordedLeaf(Leaf& leaf)
+      : leaf_(leaf), required_grad_(leaf.requires_grad), was_frozen_(leaf.frozen), had_grad_(leaf.has_grad) {}
+
+  void note(LeafUse use) {
+    is_new_ = is_new_ || use == LeafUse::Created;
+    uses_grad_ = !is_new_ && (uses_grad_ || use == LeafUse::Gradient);
+  }
+  bool is_new() const { return is_new_; }
+
+  void undo() override {
+    if (uses_grad_) leaf_.clear_grad();
+  }
+
+  std::string left_open() const override {
+    if (!uses_grad_ || !leaf_.has_grad) return {};
+    return leaf_.describe("a tensor") + " still holds a gradient; end the function with zero_grad()";
+  }
+
+  std::string change() const override {
+    if (is_new_) return {};
+    if (leaf_.requires_grad != required_grad_ || leaf_.frozen != was_frozen_)
+      return leaf_.describe("a tensor") + " was frozen or unfrozen";
+    if (uses_grad_ && (had_grad_ || leaf_.has_grad))
+      return leaf_.describe("a tensor") + " held a gradient before the call";
+    if (uses_grad_ && leaf_.reducer != nullptr) return leaf_.describe("a tensor") + " is on several ranks";
+    return {};
+  }
+
+ private:
+  Leaf& leaf_;
+  bool required_grad_;
+  bool was_frozen_;
+  bool had_grad_;
+  bool is_new_ = false;
+  bool uses_grad_ = false;
+};
+
+/// The graph casts the parameter only where its copy was stale during the capture.
+class RecordedCopy final : public Recording::Part {
+ public:
+  explicit RecordedCopy(const Tensor& parameter)
+      : leaf_(*leaf_of(parameter)),
+        storage_(parameter.impl().storage),
+        layout_(parameter.detach().impl()),
+        copy_(storage_of_copy()),
+        starts_current_(is_current()) {
+    layout_.storage.reset();
+  }
+
+  void finish() override { ends_current_ = is_current(); }
+  void undo() override { leaf_.copy = {}; }
+
+  std::string change() const override {
+    const bool same = leaf_.copy.defined() ? copy_.lock() == storage_of_copy() : !starts_current_;
+    return same ? "" : "the 16-bit copy of " + leaf_.describe("a tensor") + " was made anew";
+  }
+
+  void before_replay() override {
+    const std::lock_guard lock(leaf_.copy_mutex);
+    if (!starts_current_ || is_current()) return;
+    const Tensor parameter(std::make_shared<TensorImpl>(layout_));
+    parameter.impl().storage = storage_.lock();
+    refresh_copy(leaf_, parameter);
+  }
+
+  void after_replay() override {
+    const std::lock_guard lock(leaf_.copy_mutex);
+    if (ends_current_) leaf_.copy_version = storage_.lock()->version;
+  }
+
+ private:
+  std::shared_ptr<Storage> storage_of_copy() const {
+    return leaf_.copy.defined() ? leaf_.copy.impl().storage : nullptr;
+  }
+
+  bool is_current() const {
+    const std::shared_ptr<Storage> storage = storage_.lock();
+    return storage && leaf_.copy.defined() && leaf_.copy_version == storage->version;
+  }
+
+  Leaf& leaf_;
+  std::weak_ptr<Storage> storage_;
+  TensorImpl layout_;  ///< the parameter without its storage, which must be free to go
+  std::weak_ptr<Storage> copy_;
+  bool starts_current_;
+  bool ends_current_ = false;
+};
+
+class RecordedScale final : public Recording::Part {
+ public:
+  explicit RecordedScale(LossScale& scale)
+      : scale_(scale), new_backward_(scale.new_backward), before_{scale.scale, scale.counters} {}
+
+  void undo() override {
+    scale_.scale = before_[0];
+    scale_.counters = before_[1];
+    scale_.new_backward = new_backward_;
+  }
+
+  void after_launch() override { before_ = {}; }
+
+  std::string change() const override {
+    return scale_.new_backward == new_backward_ ? "" : "a scaled backward has had no step";
+  }
+
+ private:
+  LossScale& scale_;
+  bool new_backward_;
+  std::array<Tensor, 2> before_;
+};
+
+}  // namespace
+
+void record_leaf(Recording& recording, Leaf& leaf, LeafUse use) {
+  recording.part<RecordedLeaf>(leaf.lifeline, leaf).note(use);
+}
+
+void record_copy(Recording& recording, const Tensor& parameter) {
+  Leaf& leaf = *leaf_of(parameter);
+  if (recording.part<RecordedLeaf>(leaf.lifeline, leaf).is_new()) return;
+  note_use(parameter.impl());
+  recording.part<RecordedCopy>(leaf.lifeline, parameter);
+}
+
+void record_scale(Recording& recording, LossScale& scale) {
+  recording.part<RecordedScale>(scale.lifeline, scale);
+}
+
+}  // namespace lockstep::detail

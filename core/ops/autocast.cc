@@ -1,0 +1,66 @@
+#include <lockstep/core/autograd/leaf.h>
+#include <lockstep/core/autograd/replay_hooks.h>
+#include <lockstep/core/autograd/same_elements.h>
+#include <lockstep/core/ops/autocast.h>
+#include <lockstep/core/recompute/call_observer.h>
+#include <lockstep/core/tensor/map.h>
+
+namespace lockstep::detail {
+namespace {
+
+/// The last cast of an op's result. It holds no memory, and serves while some graph has saved the cast.
+struct LastCast {
+  std::weak_ptr<Node> source;
+  uint64_t version = 0;
+  DType dtype = DType::F32;
+  std::weak_ptr<Storage> values;
+};
+
+/// Layers that take the same input in a row, as attention's projections do, share one cast.
+Tensor narrow_values(const Tensor& x, DType target) {
+  thread_local LastCast last;
+  const std::shared_ptr<Node>& node = x.impl().node;
+  // A checkpoint must see the same work each time that it runs its function.
+  const bool may_share = node != nullptr && current_tape == nullptr;
+  if (may_share && last.source.lock() == node && last.version == version(x) && last.dtype == target) {
+    if (const std::shared_ptr<Storage> values = last.values.lock()) {
+      Tensor shared = borrow(values->buffer.data(), x.shape(), target, x.device());
+      shared.impl().storage = values;
+      return shared;
+    }
+  }
+  Tensor cast = allocate("autocast", x.shape(), target, x.device());
+  copy_into(cast, x, "autocast");
+  if (may_share) last = {node, version(x), target, cast.impl().storage};
+  return cast;
+}
+
+}  // namespace
+
+void refresh_copy(Leaf& leaf, const Tensor& x) {
+  copy_into(leaf.copy, x, "autocast");
+  ++version(leaf.copy);
+  leaf.copy_version = version(x);
+}
+
+Tensor autocast_narrow(const Tensor& x) {
+  const DType target = thread_modes.autocast;
+  if (target == DType::F32 || !x.defined() || kernels::compute_dtype(x.dtype()) != DType::F32 ||
+      x.dtype() == target)
+    return x;
+  Leaf* leaf = leaf_of(x);
+  if (leaf == nullptr) return record("autocast", narrow_values(x, target), {x}, {}, pass_same_elements);
+
+  const std::lock_guard lock(leaf->copy_mutex);
+  note_copy(x);
+  const bool fresh = !leaf->copy.defined() || leaf->copy.dtype() != target;
+  if (fresh) {
+    leaf->copy = allocate("autocast", x.shape(), target, x.device());
+    leaf->copy.impl().storage->epoch = UINT64_MAX;  // a checkpoint watches the parameter instead
+  }
+  if (fresh || leaf->copy_version != version(x)) refresh_copy(*leaf, x);
+  // Each use gets a node of its own, so that the gradients of several uses are summed in fp32.
+  return record("autocast", leaf->copy.detach(), {x}, {}, pass_same_elements);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,35 @@
+#pragma once
+
+// Differentiable elementwise building blocks that are not public.
+
+#include <lockstep/core/ops/autocast.h>
+#include <lockstep/core/tensor/map.h>
+
+namespace lockstep::detail {
+
+/// A floating-point `x` in fp32 or wider. Any other is an error.
+Tensor widened(const char* op, const Tensor& x);
+/// a / b, but 0 where b is 0.
+Tensor div_or_zero(const Tensor& a, const Tensor& b);
+/// `x` where `gate` is positive, else x * slope. It is constant in `gate`.
+Tensor gated(const Tensor& x, const Tensor& gate, double slope);
+/// a * b * factor, computed in the wider of their types and stored in `dtype`.
+Tensor scaled_product(const Tensor& a, const Tensor& b, double factor, DType dtype);
+/// a * b + c, in `dtype`.
+Tensor mul_add(const Tensor& a, const Tensor& b, const Tensor& c, DType dtype);
+
+/// What a unary op's gradient is computed from.
+enum class From { Input, Output };
+enum class Range { Ordinary, Wide };  ///< a `Wide` op gives fp32 under autocast
+
+/// Applies and records F. `gradient(g, value)` gets the incoming gradient, and the input or the output.
+template <class F>
+Tensor unary(const char* op, const Tensor& x, From from, Tensor (*gradient)(const Tensor&, const Tensor&),
+             Range range = Range::Ordinary) {
+  const Tensor y = map<F>(op, {x}, range == Range::Wide ? autocast_wide(x.dtype()) : x.dtype());
+  return record(op, y, {x}, {from == From::Input ? x : y}, [gradient](Backward& pass) {
+    pass.give(0, gradient(pass.grad(), pass.saved(0).to(pass.grad().dtype())));
+  });
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,297 @@
+#include <cfloat>
+#include <cmath>
+
+#include <lockstep/core/checkpoint.h>
+#include <lockstep/core/creation.h>
+#include <lockstep/core/elementwise.h>
+#include <lockstep/core/normalization.h>
+#include <lockstep/core/ops/in_place.h>
+#include <lockstep/core/ops/math.h>
+#include <lockstep/core/tensor/checks.h>
+#include <lockstep/kernels/calls/normalize_second.h>
+#include <lockstep/kernels/calls/running_statistics.h>
+#include <lockstep/kernels/runtime/dispatch.h>
+
+namespace lockstep {
+
+using namespace detail;
+using kernels::compute_dtype;
+using kernels::NormGeometry;
+
+namespace {
+
+enum NormInput { kInput, kWeight, kBias };
+constexpr int kStatistics = 2;  // among the saved values, after the input and the weight
+// The input's gradient is an op too. It takes the incoming gradient in the bias's place, and saves it last.
+constexpr int kIncoming = 2;
+constexpr int kSavedIncoming = 3;
+
+struct Norm {
+  NormGeometry geometry;
+  double eps;
+  bool centred = true;
+};
+
+/// `statistics` is [2, sets]: means, then biased variances.
+kernels::Normalize call_for(const Norm& norm, const Tensor& x, const Tensor& weight,
+                            const Tensor& statistics) {
+  return {.dtype = x.dtype(),
+          .geometry = norm.geometry,
+          .eps = norm.eps,
+          .x = data(x),
+          .weight = data(weight),
+          .mean = data(statistics),
+          .variance = kernels::advance(data(statistics), statistics.dtype(), norm.geometry.sets()),
+          .centred = norm.centred};
+}
+
+Tensor allocate_if(bool needed, const Tensor& x) {
+  return needed ? allocate("backward", x.shape(), x.dtype(), x.device()) : Tensor();
+}
+
+Tensor allocate_channels_if(bool needed, const Norm& norm, const Tensor& x) {
+  return needed ? allocate("backward", norm.geometry.channels, compute_dtype(x.dtype()), x.device())
+                : Tensor();
+}
+
+/// The normalisation in plain ops, which can be differentiated again, on [batch, group, channel, position].
+struct Plain {
+  Plain(const Norm& norm, const Tensor& input) : centred(norm.centred) {
+    const NormGeometry& geometry = norm.geometry;
+    const int64_t groups = std::max<int64_t>(geometry.groups, 1);
+    shape = {geometry.batch, groups, geometry.channels / groups, geometry.spatial};
+    within_set = geometry.per_channel() ? Dims{0, 3} : Dims{2, 3};
+    const Tensor deviations = centre(grouped(input));
+    inverse_std = rsqrt(mean(square(deviations)) + norm.eps);
+    z = deviations * inverse_std;
+  }
+
+  Tensor grouped(const Tensor& x) const { return widened("backward", x).reshape(shape); }
+  Tensor mean(const Tensor& x) const { return x.mean(within_set, true); }
+  Tensor centre(const Tensor& x) const { return centred ? x - mean(x) : x; }
+  Tensor times(const Tensor& x, const Tensor& weight) const {
+    return weight.defined() ? x * weight.view({shape[1], -1, 1}) : x;
+  }
+  static Tensor by_channel(const Tensor& x) { return x.sum({0, 3}).view({-1}); }
+
+  bool centred;
+  Shape shape;
+  Dims within_set;
+  Tensor inverse_std;
+  Tensor z;
+};
+
+void fused_second_backward(Backward& pass, const Norm& norm) {
+  const Tensor x = pass.saved(kInput);
+  const Tensor u = pass.grad().contiguous();
+  const Tensor by_x = allocate_if(pass.needs(kInput), x);
+  const Tensor by_dy = allocate_if(pass.needs(kIncoming), x);
+  const Tensor by_weight = allocate_channels_if(pass.needs(kWeight), norm, x);
+  kernels::dispatch(
+      "backward", x.device(),
+      kernels::NormalizeSecondGrad{.forward = call_for(norm, x, pass.saved(kWeight), pass.saved(kStatistics)),
+                                   .dy = data(pass.saved(kSavedIncoming)),
+                                   .u = data(u),
+                                   .by_x = data(by_x),
+                                   .by_dy = data(by_dy),
+                                   .by_weight = data(by_weight)});
+  pass.give(kInput, by_x);
+  pass.give(kWeight, by_weight);
+  pass.give(kIncoming, by_dy);
+}
+
+/// The formulas of `kernels::SecondMoments`.
+void plain_second_backward(Backward& pass, const Norm& norm) {
+  const Plain p(norm, pass.saved(kInput));
+  const Shape shape = pass.grad().shape();
+  const Tensor weight = pass.saved(kWeight);
+  const Tensor dy = p.grouped(pass.saved(kSavedIncoming));
+  const Tensor u = p.centre(p.grouped(pass.grad()));
+  const Tensor uz = p.mean(u * p.z);
+  const Tensor by_g = p.inverse_std * (u - p.z * uz);
+  if (pass.needs(kIncoming)) pass.give(kIncoming, p.times(by_g, weight).view(shape));
+  if (pass.needs(kWeight)) pass.give(kWeight, Plain::by_channel(by_g * dy));
+  if (!pass.needs(kInput)) return;
+  const Tensor g = p.centre(p.times(dy, weight));
+  const Tensor gz = p.mean(g * p.z);
+  pass.give(kInput,
+            (-square(p.inverse_std) * (p.z * (p.mean(u * g) - 3 * uz * gz) + gz * u + uz * g)).view(shape));
+}
+
+/// Under `create_graph` the input's gradient is still fused, since gradient penalties differentiate it in
+/// every step.
+void norm_backward(Backward& pass, const char* op, const Norm& norm) {
+  const Tensor x = pass.saved(kInput);
+  const Tensor weight = pass.saved(kWeight);
+  const Tensor statistics = pass.saved(kStatistics);
+  const Tensor g = pass.grad().contiguous();
+  const bool affine = pass.needs(kWeight) || pass.needs(kBias);
+  const Tensor dx = allocate_if(pass.needs(kInput), x);
+  Tensor dweight = allocate_channels_if(affine && !thread_modes.grad, norm, x);
+  Tensor dbias = allocate_channels_if(dweight.defined(), norm, x);
+  if (dx.defined() || dweight.defined()) {
+    kernels::dispatch("backward", x.device(),
+                      kernels::NormalizeGrad{.forward = call_for(norm, x, weight, statistics),
+                                             .dy = data(g),
+                                             .dx = data(dx),
+                                             .dweight = data(dweight),
+                                             .dbias = data(dbias)});
+  }
+  if (dx.defined()) {
+    pass.give(kInput, record(op, dx, {x, weight, g}, {x, weight, statistics, g}, [norm](Backward& second) {
+                (thread_modes.grad ? plain_second_backward : fused_second_backward)(second, norm);
+              }));
+  }
+  if (affine && thread_modes.grad) {
+    const Plain plain(norm, x);
+    const Tensor dy = plain.grouped(g);
+    if (pass.needs(kWeight)) dweight = Plain::by_channel(dy * plain.z);
+    if (pass.needs(kBias)) dbias = Plain::by_channel(dy);
+  }
+  pass.give(kWeight, dweight);
+  pass.give(kBias, dbias);
+}
+
+/// A weight or a bias as the kernel takes it: flat, dense and in the compute type.
+Tensor channel_values(const Tensor& values, const Tensor& x) {
+  if (!values.defined()) return {};
+  return (values.dim() == 1 ? values : values.flatten()).to(compute_dtype(x.dtype())).contiguous();
+}
+
+struct Normalized {
+  Tensor output;
+  Tensor statistics;  ///< undefined for an empty input
+};
+
+Normalized normalize(const char* op, const Norm& norm, const Tensor& input, const Tensor& given_weight,
+                     const Tensor& given_bias) {
+  const Tensor x = input.contiguous();
+  const Tensor weight = channel_values(given_weight, x);
+  const Tensor bias = channel_values(given_bias, x);
+  const Tensor y = allocate(op, x.shape(), x.dtype(), x.device());
+  if (x.numel() == 0) {
+    const auto give_zeros = [](Backward& pass) {
+      for (const int i : {kInput, kWeight, kBias}) {
+        if (pass.needs(i)) pass.give(i, pass.grad().sum().expand(pass.input_shape(i)));
+      }
+    };
+    return {record(op, y, {x, weight, bias}, {}, give_zeros), {}};
+  }
+  const Tensor statistics = allocate(op, {2, norm.geometry.sets()}, compute_dtype(x.dtype()), x.device());
+  kernels::Normalize call = call_for(norm, x, weight, statistics);
+  call.bias = data(bias);
+  call.y = data(y);
+  kernels::dispatch(op, x.device(), call);
+  const auto backward = [op, norm](Backward& pass) { norm_backward(pass, op, norm); };
+  return {record(op, y, {x, weight, bias}, {x, weight, statistics}, backward), statistics};
+}
+
+void check_arguments(const char* op, const Tensor& x, const Shape& channels, const Tensor& weight,
+                     const Tensor& bias, double eps) {
+  check_floating(op, x);
+  if (!(eps >= 0) || std::isinf(eps)) fail(op, ": eps must be finite and not negative, got ", eps);
+  check_shape(op, "the weight", weight, channels);
+  check_shape(op, "the bias", bias, channels);
+  check_same_device(op, x, weight);
+  check_same_device(op, x, bias);
+}
+
+NormGeometry row_geometry(const char* op, const Tensor& x, const Shape& normalized_shape) {
+  const int leading = x.dim() - normalized_shape.size();
+  if (normalized_shape.empty() || leading < 0 || part(x.shape(), leading, x.dim()) != normalized_shape)
+    fail(op, ": the input ", x.shape(), " does not end in the normalized shape ", normalized_shape);
+  return {.batch = part(x.shape(), 0, leading).numel(), .channels = normalized_shape.numel(), .groups = 1};
+}
+
+NormGeometry channel_geometry(const char* op, const Tensor& x, int64_t groups) {
+  if (x.dim() < 2) fail(op, ": the input must be [N, C, ...], got ", x.shape());
+  return {.batch = x.size(0),
+          .channels = x.size(1),
+          .spatial = part(x.shape(), 2, x.dim()).numel(),
+          .groups = groups};
+}
+
+void update_running(const Tensor& mean, const Tensor& variance, const Tensor& statistics, int64_t count,
+                    const BatchNormFuncOptions& options) {
+  const auto modes = plain_modes();
+  const auto written = [&](const Tensor& x) -> kernels::UpdateRunningStatistics::Array {
+    if (!x.defined()) return {};
+    begin_write("batch_norm", x, {});
+    return {data(x), x.dtype(), x.dim() > 0 ? x.strides()[0] : 0};
+  };
+  kernels::dispatch("batch_norm", mean.device(),
+                    kernels::UpdateRunningStatistics{
+                        .channels = mean.numel(),
+                        .batch = {data(statistics), statistics.dtype()},
+                        .correction = static_cast<double>(count) / static_cast<double>(count - 1),
+                        .momentum = options.momentum,
+                        .mean = written(mean),
+                        .variance = written(variance),
+                        .count = written(options.num_batches_tracked)});
+}
+
+Tensor with_running_statistics(const Tensor& x, const Tensor& mean, const Tensor& variance,
+                               const Tensor& weight, const Tensor& bias, double eps) {
+  Shape along = part(x.shape(), 1, x.dim());
+  std::fill(along.begin() + 1, along.end(), 1);
+  Tensor scale = rsqrt(channel_values(variance, x) + eps);
+  if (weight.defined()) scale = scale * channel_values(weight, x);
+  Tensor shift = -channel_values(mean, x) * scale;
+  if (bias.defined()) shift = shift + channel_values(bias, x);
+  return mul_add(x, scale.view(along), shift.view(along), x.dtype());
+}
+
+}  // namespace
+
+Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
+                  double eps) {
+  const NormGeometry geometry = row_geometry("layer_norm", x, normalized_shape);
+  check_arguments("layer_norm", x, normalized_shape, weight, bias, eps);
+  return normalize("layer_norm", {geometry, eps}, x, weight, bias).output;
+}
+
+Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
+                std::optional<double> eps) {
+  const Norm norm{.geometry = row_geometry("rms_norm", x, normalized_shape),
+                  .eps = eps.value_or(x.dtype() == DType::F64 ? DBL_EPSILON : FLT_EPSILON),
+                  .centred = false};
+  check_arguments("rms_norm", x, normalized_shape, weight, {}, norm.eps);
+  return normalize("rms_norm", norm, x, weight, {}).output;
+}
+
+Tensor group_norm(const Tensor& x, int64_t num_groups, const Tensor& weight, const Tensor& bias, double eps) {
+  const NormGeometry geometry = channel_geometry("group_norm", x, num_groups);
+  if (num_groups < 1 || geometry.channels % num_groups != 0)
+    fail("group_norm: the channels of ", x.shape(), " cannot be split into ", num_groups, " groups");
+  check_arguments("group_norm", x, geometry.channels, weight, bias, eps);
+  return normalize("group_norm", {geometry, eps}, x, weight, bias).output;
+}
+
+Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
+                  const Tensor& weight, const Tensor& bias, const BatchNormFuncOptions& options) {
+  const char* op = "batch_norm";
+  const NormGeometry geometry = channel_geometry(op, x, 0);
+  check_arguments(op, x, geometry.channels, weight, bias, options.eps);
+  check_probability(op, "momentum", options.momentum);
+  for (const Tensor* running : {&running_mean, &running_var}) {
+    if (!running->defined() && (!options.training || running_mean.defined() || running_var.defined())) {
+      fail(op, ": running_mean and running_var are both needed, unless both are left out in training");
+    }
+    check_shape(op, "a running statistic", *running, geometry.channels);
+    check_same_device(op, x, *running);
+  }
+  if (const Tensor& count = options.num_batches_tracked; count.defined() && count.numel() != 1)
+    fail(op, ": num_batches_tracked must have one element, got ", count.shape());
+  check_same_device(op, x, options.num_batches_tracked);
+  if (!options.training)
+    return with_running_statistics(x, running_mean, running_var, weight, bias, options.eps);
+  if (geometry.set_size() == 1)
+    fail(op, ": training needs more than one value per channel, got ", x.shape(),
+         "; use a larger batch or eval()");
+  const Normalized result = normalize(op, {geometry, options.eps}, x, weight, bias);
+  if (running_mean.defined() && result.statistics.defined() && !is_recomputing())
+    update_running(running_mean, running_var, result.statistics, geometry.set_size(), options);
+  return result.output;
+}
+
+}  // namespace lockstep

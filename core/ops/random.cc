@@ -1,0 +1,268 @@
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include <lockstep/core/capture/captured_step.h>
+#include <lockstep/core/ops/in_place.h>
+#include <lockstep/core/ops/random.h>
+#include <lockstep/core/random.h>
+#include <lockstep/core/recompute/call_observer.h>
+#include <lockstep/core/tensor/checks.h>
+#include <lockstep/core/tensor/for_each.h>
+#include <lockstep/core/tensor/map.h>
+#include <lockstep/kernels/calls/dropout.h>
+#include <lockstep/kernels/calls/random.h>
+
+namespace lockstep {
+
+using namespace detail;
+using kernels::RandomFill;
+using kernels::RandomState;
+
+/// One position serves all devices, so a program draws the same numbers wherever each tensor lives. The
+/// counter follows the draws from device to device; the host counts along, so it never has to read it.
+struct detail::GeneratorImpl {
+  explicit GeneratorImpl(uint64_t seed) : position{.seed = seed} {}
+
+  RandomState position;
+  kernels::Buffer on_device;
+  uint64_t made_in = current_recording != nullptr ? current_recording->id() : 0;
+  Lifeline lifeline;
+};
+
+namespace {
+
+/// A graph keeps its own counter for each generator, and advances it. The host writes it only when something
+/// else has moved the generator. One that the captured function makes starts afresh in each replay.
+class RecordedDraws final : public Recording::Part {
+ public:
+  /// A new generator starts at `source`, if there is one.
+  static RecordedDraws& of(GeneratorImpl& generator, RandomState* source = nullptr) {
+    return current_recording->part<RecordedDraws>(generator.lifeline, generator, source);
+  }
+
+  RecordedDraws(GeneratorImpl& generator, RandomState* source)
+      : generator_(generator), device_(current_recording->capture().device()), expected_(generator.position) {
+    if (generator.made_in != current_recording->id()) {
+      state_ = static_cast<RandomState*>(current_recording->capture().constant(&expected_, sizeof expected_));
+      return;
+    }
+    fresh_ = allocate("Generator", 2, DType::I64, device_);
+    state_ = data<RandomState>(fresh_);
+    if (source != nullptr) {
+      copy_into(fresh_, borrow(source, 2, DType::I64, device_));
+    } else {
+      kernels::runtime(device_).write(state_, &expected_, sizeof expected_);
+    }
+  }
+
+  RandomState* state() const { return state_; }
+
+  void finish() override { draws_ = generator_.position.draws - expected_.draws; }
+  void undo() override { generator_.position = expected_; }
+
+  void before_replay() override {
+    const RandomState& position = generator_.position;
+    if (fresh_.defined() || (position.seed == expected_.seed && position.draws == expected_.draws)) return;
+    kernels::runtime(device_).write(state_, &position, sizeof position);
+    expected_ = position;
+  }
+
+  void after_replay() override {
+    if (!fresh_.defined()) generator_.position.draws += draws_;
+  }
+
+  void after_launch() override {
+    expected_ = generator_.position;
+    generator_.on_device = {};
+  }
+
+ private:
+  GeneratorImpl& generator_;
+  Device device_;
+  RandomState expected_;  ///< what `state_` will hold when the next launch begins
+  Tensor fresh_;
+  RandomState* state_ = nullptr;
+  uint64_t draws_ = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<GeneratorImpl>& detail::current_generator() {
+  thread_local auto generator = [] {
+    std::random_device entropy;
+    return std::make_shared<GeneratorImpl>(uint64_t{entropy()} << 32 | entropy());
+  }();
+  return generator;
+}
+
+std::shared_ptr<GeneratorImpl> detail::duplicate(GeneratorImpl& generator) {
+  auto copy = std::make_shared<GeneratorImpl>(generator.position.seed);
+  copy->position = generator.position;
+  if (current_recording != nullptr) RecordedDraws::of(*copy, RecordedDraws::of(generator).state());
+  return copy;
+}
+
+namespace {
+
+RandomState* state_on(const char* op, Device device) {
+  GeneratorImpl& generator = *current_generator();
+  if (current_recording != nullptr) {
+    if (device != current_recording->capture().device()) {
+      fail(op, ": a draw on ", device, " cannot be captured in a CudaGraph for ",
+           current_recording->capture().device(), ", whose replays would repeat it; draw on that device");
+    }
+    return RecordedDraws::of(generator).state();
+  }
+  if (generator.on_device.reserve(device, sizeof(RandomState))) {
+    kernels::runtime(device).write(generator.on_device.data(), &generator.position, sizeof(RandomState));
+  }
+  return generator.on_device.data<RandomState>();
+}
+
+void advance(const char* op, Device device, const kernels::RandomAdvance& step) {
+  for_each(op, device, 1, step);
+  ++current_generator()->position.draws;
+}
+
+Tensor draw(const char* op, RandomFill fill, const Shape& shape, DType dtype, Device device) {
+  Tensor out = allocate(op, shape, dtype, device);
+  RandomState* state = state_on(op, device);
+  fill.state = state;
+  fill.out = data(out);
+  fill.dtype = dtype;
+  fill.numel = out.numel();
+  for_each(op, device, kernels::ceil_div(fill.numel, fill.per_item()), fill);
+  advance(op, device, {state});
+  return out;
+}
+
+Tensor draw_real(const char* op, RandomFill::Distribution distribution, const Shape& shape,
+                 const TensorOptions& options) {
+  const DType dtype = options.dtype.value_or(DType::F32);
+  if (!is_floating_point(dtype)) fail(op, ": needs a floating-point dtype, got ", dtype, "; see randint");
+  return draw(op, {.distribution = distribution}, shape, dtype, options.device)
+      .requires_grad_(options.requires_grad);
+}
+
+/// x = draw * scale + shift.
+Tensor redraw(const char* op, RandomFill::Distribution distribution, const Tensor& x, double scale,
+              double shift) {
+  check_floating(op, x);
+  begin_write(op, x, {});
+  const Tensor values = draw(op, {.distribution = distribution}, x.shape(), x.dtype(), x.device());
+  map_into<formula::MulAdd>(op, x, {values, scale, shift}, x.dtype());
+  return x;
+}
+
+/// Dropout is linear and diagonal, so each of its derivatives is the same op with the same draw.
+Tensor dropped(const Tensor& input, const Tensor& taken, double p) {
+  const Tensor x = input.contiguous();
+  const Tensor y = allocate("dropout", x.shape(), x.dtype(), x.device());
+  if (x.numel() > 0) {
+    kernels::dispatch("dropout", x.device(),
+                      kernels::Dropout{.dtype = x.dtype(),
+                                       .numel = x.numel(),
+                                       .mask = {data<RandomState>(taken), p},
+                                       .x = data(x),
+                                       .y = data(y)});
+  }
+  return record("dropout", y, {x}, {taken},
+                [p](Backward& pass) { pass.give(0, dropped(pass.grad(), pass.saved(0), p)); });
+}
+
+}  // namespace
+
+Tensor detail::take_draw(const char* op, Device device) {
+  Tensor taken = allocate(op, sizeof(RandomState), DType::U8, device);
+  advance(op, device, {state_on(op, device), data<RandomState>(taken)});
+  return taken;
+}
+
+Generator::Generator(uint64_t seed) : impl_(std::make_shared<GeneratorImpl>(seed)) {}
+Generator default_generator() { return Generator(current_generator()); }
+
+StateDict Generator::state_dict() const {
+  kernels::refuse_in_capture("Generator::state_dict");
+  const auto bits = [](uint64_t value) { return tensor(static_cast<int64_t>(value)); };
+  return {{"seed", bits(impl_->position.seed)}, {"draws", bits(impl_->position.draws)}};
+}
+
+void Generator::load_state_dict(const StateDict& state) {
+  const char* op = "load_state_dict";
+  kernels::refuse_in_capture(op);
+  check_names(op, state, state_dict());
+  const auto bits = [&](const char* key) {
+    check_shape(op, key, state.at(key), {});
+    return static_cast<uint64_t>(state.at(key).item<int64_t>());
+  };
+  GeneratorImpl restored(bits("seed"));
+  restored.position.draws = bits("draws");
+  *impl_ = std::move(restored);
+}
+
+GeneratorGuard::GeneratorGuard(const Generator& generator)
+    : previous_(std::exchange(current_generator(), current_tape != nullptr
+                                                       ? current_tape->generator_for(generator.impl_)
+                                                       : generator.impl_)) {}
+GeneratorGuard::~GeneratorGuard() { current_generator() = std::move(previous_); }
+
+void manual_seed(uint64_t seed) {
+  kernels::refuse_in_capture("manual_seed");
+  *current_generator() = GeneratorImpl(seed);
+}
+
+Tensor rand(const Shape& shape, const TensorOptions& options) {
+  return draw_real("rand", RandomFill::Distribution::Uniform, shape, options);
+}
+Tensor randn(const Shape& shape, const TensorOptions& options) {
+  return draw_real("randn", RandomFill::Distribution::Normal, shape, options);
+}
+Tensor rand_like(const Tensor& other) {
+  return rand(other.shape(), {.dtype = other.dtype(), .device = other.device()});
+}
+Tensor randn_like(const Tensor& other) {
+  return randn(other.shape(), {.dtype = other.dtype(), .device = other.device()});
+}
+
+Tensor randint(int64_t low, int64_t high, const Shape& shape, const TensorOptions& options) {
+  if (low >= high) fail("randint: low must be below high, got ", low, " and ", high);
+  const DType dtype = options.dtype.value_or(DType::I64);
+  for (const int64_t bound : {low, high - 1}) check_fits("randint", bound, dtype);
+  const RandomFill fill{.distribution = RandomFill::Distribution::Integer,
+                        .low = low,
+                        .range = static_cast<uint64_t>(high) - static_cast<uint64_t>(low)};
+  return draw("randint", fill, shape, dtype, options.device).requires_grad_(options.requires_grad);
+}
+
+Tensor randperm(int64_t n, const TensorOptions& options) {
+  kernels::refuse_in_capture("randperm");
+  if (n < 0) fail("randperm: n cannot be negative, got ", n);
+  if (n > 0) check_fits("randperm", n - 1, options.dtype.value_or(DType::I64));
+  const std::vector<int64_t> picks = randint(0, INT64_MAX, n).to_vector<int64_t>();
+  std::vector<int64_t> order(picks.size());
+  std::iota(order.begin(), order.end(), 0);
+  for (int64_t i = n - 1; i > 0; --i) std::swap(order[i], order[picks[i] % (i + 1)]);
+  return tensor(order, options);
+}
+
+Tensor Tensor::uniform_(double from, double to) const {
+  if (!(from <= to) || !std::isfinite(to - from))
+    fail("uniform_: needs finite bounds in order, got ", from, " and ", to);
+  return redraw("uniform_", RandomFill::Distribution::Uniform, *this, to - from, from);
+}
+
+Tensor Tensor::normal_(double mean, double std) const {
+  if (!(std >= 0) || !std::isfinite(mean + std))
+    fail("normal_: needs a finite mean and a std of 0 or more, got ", mean, " and ", std);
+  return redraw("normal_", RandomFill::Distribution::Normal, *this, std, mean);
+}
+
+Tensor dropout(const Tensor& x, double p, bool training) {
+  check_probability("dropout", "p", p);
+  if (!training || p == 0) return x;
+  check_floating("dropout", x);
+  return dropped(x, take_draw("dropout", x.device()), p);
+}
+
+}  // namespace lockstep

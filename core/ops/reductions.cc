@@ -1,0 +1,125 @@
+#include <cmath>
+
+#include <lockstep/core/creation.h>
+#include <lockstep/core/elementwise.h>
+#include <lockstep/core/ops/math.h>
+#include <lockstep/core/tensor/checks.h>
+#include <lockstep/core/tensor/reduce.h>
+
+namespace lockstep {
+
+using namespace detail;
+using kernels::compute_dtype;
+using Op = kernels::Reduce::Op;
+
+namespace {
+
+Tensor extreme(const char* op, Op kind, const Tensor& x, const Dims& dims, bool keepdim) {
+  const Axes axes(op, x.shape(), dims);
+  const Tensor y = reduce(op, kind, x, axes, keepdim, x.dtype());
+  return record(op, y, {x}, {x, y}, [dims, kept = axes.result_shape(true)](Backward& pass) {
+    const Tensor chosen = pass.saved(0) == pass.saved(1).reshape(kept);
+    pass.give(0, pass.grad().reshape(kept) / chosen.sum(dims, true) * chosen);
+  });
+}
+
+Tensor position_of(const char* op, Op kind, const Tensor& x, std::optional<int> dim, bool keepdim) {
+  return reduce(op, kind, x, Axes(op, x.shape(), dim ? Dims(*dim) : Dims()), keepdim, DType::I64);
+}
+
+/// In the compute type.
+Tensor euclidean_norm(const char* op, const Tensor& x, const Axes& axes, bool keepdim) {
+  const Tensor y =
+      map<formula::Sqrt>(op, {reduce(op, Op::SumOfSquares, x, axes, keepdim, compute_dtype(x.dtype()))});
+  return record(op, y, {x}, {x, y}, [kept = axes.result_shape(true)](Backward& pass) {
+    pass.give(0, pass.saved(0) * div_or_zero(pass.grad(), pass.saved(1)).reshape(kept));
+  });
+}
+
+/// x^p for x >= 0, with a gradient of 0 rather than infinity at 0.
+Tensor power_of_magnitude(const Tensor& x, double p) {
+  const Tensor zero = x == 0;
+  return where(zero, 0, pow(where(zero, 1, x), p));
+}
+
+struct Deviations {
+  Deviations(const char* op, const Tensor& x, const Dims& dims, int64_t correction)
+      : axes(op, x.shape(), dims),
+        freedom(std::max(0.0, static_cast<double>(axes.count()) - static_cast<double>(correction))),
+        values(widened(op, x)) {
+    values = values - values.mean(dims, true);
+  }
+
+  Axes axes;
+  double freedom;
+  Tensor values;
+};
+
+}  // namespace
+
+Tensor Tensor::sum(const Dims& dims, bool keepdim) const {
+  return scaled_sum("sum", *this, Axes("sum", shape(), dims), keepdim,
+                    is_floating_point(dtype()) ? autocast_wide(dtype()) : DType::I64, 1);
+}
+
+Tensor Tensor::mean(const Dims& dims, bool keepdim) const {
+  check_floating("mean", *this);
+  const Axes axes("mean", shape(), dims);
+  return scaled_sum("mean", *this, axes, keepdim, autocast_wide(dtype()), static_cast<double>(axes.count()));
+}
+
+Tensor Tensor::var(const Dims& dims, int64_t correction, bool keepdim) const {
+  const Deviations d("var", *this, dims, correction);
+  return scaled_sum("var", square(d.values), d.axes, keepdim, autocast_wide(dtype()), d.freedom);
+}
+
+Tensor Tensor::std(const Dims& dims, int64_t correction, bool keepdim) const {
+  const Deviations d("std", *this, dims, correction);
+  return (euclidean_norm("std", d.values, d.axes, keepdim) / std::sqrt(d.freedom)).to(autocast_wide(dtype()));
+}
+
+Tensor Tensor::norm(double p, const Dims& dims, bool keepdim) const {
+  check_floating("norm", *this);
+  if (!(p > 0)) fail("norm: p must be positive or infinity, got ", p);
+  const Axes axes("norm", shape(), dims);
+  const DType result = autocast_wide(dtype());
+  if (p == 2 || numel() == 0) return euclidean_norm("norm", *this, axes, keepdim).to(result);
+  const Tensor magnitude = abs(widened("norm", *this));
+  if (p == 1) return magnitude.sum(dims, keepdim).to(result);
+  if (std::isinf(p)) return magnitude.amax(dims, keepdim).to(result);
+  return power_of_magnitude(power_of_magnitude(magnitude, p).sum(dims, keepdim), 1 / p).to(result);
+}
+
+Tensor Tensor::logsumexp(const Dims& dims, bool keepdim) const {
+  const Axes axes("logsumexp", shape(), dims);
+  const Tensor x = widened("logsumexp", *this);
+  if (numel() == 0) return log(x.sum(dims, keepdim)).to(autocast_wide(dtype()));
+  const Tensor largest = x.detach().amax(dims, true);
+  const Tensor shift = where(isfinite(largest), largest, 0);
+  return (log(exp(x - shift).sum(dims, true)) + shift)
+      .view(axes.result_shape(keepdim))
+      .to(autocast_wide(dtype()));
+}
+
+Tensor Tensor::amax(const Dims& dims, bool keepdim) const {
+  return extreme("amax", Op::Max, *this, dims, keepdim);
+}
+Tensor Tensor::amin(const Dims& dims, bool keepdim) const {
+  return extreme("amin", Op::Min, *this, dims, keepdim);
+}
+Tensor Tensor::argmax(std::optional<int> dim, bool keepdim) const {
+  return position_of("argmax", Op::ArgMax, *this, dim, keepdim);
+}
+Tensor Tensor::argmin(std::optional<int> dim, bool keepdim) const {
+  return position_of("argmin", Op::ArgMin, *this, dim, keepdim);
+}
+
+Tensor Tensor::any(const Dims& dims, bool keepdim) const {
+  return reduce("any", Op::Sum, to(DType::Bool), Axes("any", shape(), dims), keepdim, DType::Bool);
+}
+
+Tensor Tensor::all(const Dims& dims, bool keepdim) const {
+  return ~reduce("all", Op::Sum, *this == 0, Axes("all", shape(), dims), keepdim, DType::Bool);
+}
+
+}  // namespace lockstep

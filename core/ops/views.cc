@@ -1,0 +1,201 @@
+#include <algorithm>
+
+#include <lockstep/core/autograd/same_elements.h>
+#include <lockstep/core/creation.h>
+#include <lockstep/core/tensor/checks.h>
+#include <lockstep/core/tensor/map.h>
+#include <lockstep/kernels/math/walk.h>
+
+namespace lockstep {
+
+using namespace detail;
+
+namespace {
+
+/// `requested` with its -1 worked out.
+Shape resolve(const char* op, const Tensor& x, const Shape& requested) {
+  Shape shape = requested;
+  int64_t* unknown = std::ranges::find(shape, -1);
+  if (unknown != shape.end()) *unknown = 1;
+  check_sizes(op, shape);
+  const int64_t known = shape.numel();
+  if (unknown != shape.end() && known > 0) *unknown = x.numel() / known;
+  if (shape.numel() != x.numel() || (unknown != shape.end() && known == 0)) {
+    fail(op, ": cannot give ", x.shape(), " the shape ", requested, "; it has ", x.numel(), " elements");
+  }
+  return shape;
+}
+
+/// A view exists if no new dimension straddles two runs of evenly spaced elements.
+std::optional<Shape> view_strides(const Tensor& x, const Shape& shape) {
+  Shape strides = kernels::contiguous_strides(shape);
+  if (x.is_contiguous()) return strides;
+  const kernels::Walk<1> runs(x.shape(), {&x.strides()});
+  int run = 0;
+  int64_t used = 1;
+  for (int d = shape.size() - 1; d >= 0; --d) {
+    if (used == runs.sizes[run] && shape[d] != 1) {
+      ++run;
+      used = 1;
+    }
+    strides[d] = runs.strides[0][run] * used;
+    used *= shape[d];
+    if (runs.sizes[run] % used != 0) return std::nullopt;
+  }
+  return strides;
+}
+
+Tensor reshaped(const Tensor& x, const Shape& shape, const Shape& strides) {
+  return record("view", make_view(x, shape, strides), {x}, {}, pass_same_elements);
+}
+
+struct Range {
+  int dim;
+  int64_t start;
+  int64_t count;
+  int64_t step;
+
+  Tensor of(const Tensor& x) const {
+    Shape shape = x.shape();
+    Shape strides = x.strides();
+    shape[dim] = count;
+    if (count > 1) strides[dim] *= step;
+    return make_view(x, shape, strides, start * x.strides()[dim]);
+  }
+};
+
+Tensor sliced(const Tensor& x, const Range& range);
+
+/// The transpose of slicing: `x` inside zeros.
+Tensor embedded(const Tensor& x, const Shape& shape, const Range& range) {
+  const Tensor out = zeros(shape, {.dtype = x.dtype(), .device = x.device()});
+  copy_into(range.of(out), x);
+  return record("slice", out, {x}, {}, [range](Backward& pass) { pass.give(0, sliced(pass.grad(), range)); });
+}
+
+Tensor sliced(const Tensor& x, const Range& range) {
+  return record("slice", range.of(x), {x}, {},
+                [range](Backward& pass) { pass.give(0, embedded(pass.grad(), pass.input_shape(0), range)); });
+}
+
+int existing_dim(const char* op, const Tensor& x, int dim) {
+  if (x.dim() == 0) fail(op, ": a 0-d tensor has no dimensions; use item() to read it");
+  return wrap_dim(op, dim, x.shape());
+}
+
+}  // namespace
+
+Tensor Tensor::view(const Shape& shape) const {
+  const Shape resolved = resolve("view", *this, shape);
+  const std::optional<Shape> new_strides = view_strides(*this, resolved);
+  if (!new_strides)
+    fail("view: ", this->shape(), " with strides ", strides(), " cannot be seen as ", shape,
+         " without a copy; use reshape()");
+  return reshaped(*this, resolved, *new_strides);
+}
+
+Tensor Tensor::reshape(const Shape& shape) const {
+  const Shape resolved = resolve("reshape", *this, shape);
+  const std::optional<Shape> new_strides = view_strides(*this, resolved);
+  return new_strides ? reshaped(*this, resolved, *new_strides) : contiguous().view(resolved);
+}
+
+Tensor Tensor::flatten(int start_dim, int end_dim) const {
+  const int first = wrap_dim("flatten", start_dim, shape());
+  const int end = wrap_dim("flatten", end_dim, shape()) + 1;
+  if (first >= end) fail("flatten: start_dim ", start_dim, " comes after end_dim ", end_dim, " in ", shape());
+  if (dim() == 0) return view({1});
+  return reshape(
+      join(join(part(shape(), 0, first), part(shape(), first, end).numel()), part(shape(), end, dim())));
+}
+
+Tensor Tensor::permute(const Dims& dims) const {
+  if (dims.size() != dim()) fail("permute: ", dims, " must list each dimension of ", shape(), " once");
+  Shape new_shape;
+  Shape new_strides;
+  Dims inverse = dims;
+  std::ranges::fill(inverse, -1);
+  for (int d = 0; d < dim(); ++d) {
+    const int from = wrap_dim("permute", dims[d], shape());
+    if (inverse[from] >= 0) fail("permute: ", dims, " must list each dimension of ", shape(), " once");
+    inverse[from] = d;
+    new_shape.push_back(shape()[from]);
+    new_strides.push_back(strides()[from]);
+  }
+  return record("permute", make_view(*this, new_shape, new_strides), {*this}, {},
+                [inverse](Backward& pass) { pass.give(0, pass.grad().permute(inverse)); });
+}
+
+Tensor Tensor::transpose(int dim0, int dim1) const {
+  Dims dims;
+  for (int d = 0; d < dim(); ++d) dims.push_back(d);
+  std::swap(dims[wrap_dim("transpose", dim0, shape())], dims[wrap_dim("transpose", dim1, shape())]);
+  return permute(dims);
+}
+
+Tensor Tensor::expand(const Shape& shape) const {
+  Shape target = shape;
+  const int added = shape.size() - dim();
+  for (int d = 0; added >= 0 && d < dim(); ++d) {
+    if (target[added + d] == -1) target[added + d] = this->shape()[d];
+  }
+  check_sizes("expand", target);
+  if (!broadcasts_to(this->shape(), target))
+    fail("expand: cannot expand ", this->shape(), " to ", shape, "; only sizes of 1 can grow");
+  return record("expand", make_view(*this, target, broadcast_strides(*this, target)), {*this}, {},
+                [](Backward& pass) { pass.give(0, pass.grad()); });
+}
+
+Tensor Tensor::squeeze(std::optional<int> dim) const {
+  const int only = dim ? wrap_dim("squeeze", *dim, this->shape()) : -1;
+  Shape kept;
+  for (int d = 0; d < this->dim(); ++d) {
+    if (shape()[d] != 1 || (dim && d != only)) kept.push_back(shape()[d]);
+  }
+  return view(kept);
+}
+
+Tensor Tensor::unsqueeze(int dim) const {
+  const int at = wrap_dim("unsqueeze", dim, this->shape(), 1);
+  return view(join(join(part(shape(), 0, at), 1), part(shape(), at, this->dim())));
+}
+
+Tensor Tensor::slice(int dim, int64_t start, int64_t end, int64_t step) const {
+  const int d = existing_dim("slice", *this, dim);
+  if (step < 1) fail("slice: the step must be positive, got ", step);
+  const int64_t size = shape()[d];
+  const auto bound = [size](int64_t position) {
+    return std::clamp(position < 0 ? position + size : position, int64_t{0}, size);
+  };
+  const int64_t length = bound(end) - bound(start);
+  return sliced(*this, {d, bound(start), length > 0 ? (length - 1) / step + 1 : 0, step});
+}
+
+Tensor Tensor::select(int dim, int64_t index) const {
+  const int d = existing_dim("select", *this, dim);
+  const int64_t size = shape()[d];
+  if (index < -size || index >= size)
+    fail("select: index ", index, " is out of range for dimension ", d, " of ", shape());
+  return sliced(*this, {d, index < 0 ? index + size : index, 1, 1}).squeeze(d);
+}
+
+std::vector<Tensor> Tensor::split(int64_t split_size, int dim) const {
+  const int d = existing_dim("split", *this, dim);
+  if (split_size < 1) fail("split: the size must be positive, got ", split_size);
+  std::vector<Tensor> parts;
+  int64_t start = 0;
+  do {
+    const int64_t length = std::min(split_size, shape()[d] - start);
+    parts.push_back(sliced(*this, {d, start, length, 1}));
+    start += length;
+  } while (start < shape()[d]);
+  return parts;
+}
+
+std::vector<Tensor> Tensor::chunk(int64_t chunks, int dim) const {
+  const int64_t length = shape()[existing_dim("chunk", *this, dim)];
+  if (chunks < 1) fail("chunk: the number of chunks must be positive, got ", chunks);
+  return length == 0 ? std::vector(chunks, split(1, dim).front()) : split((length - 1) / chunks + 1, dim);
+}
+
+}  // namespace lockstep

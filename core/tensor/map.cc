@@ -1,0 +1,99 @@
+#include <lockstep/core/recompute/call_observer.h>
+#include <lockstep/core/tensor/checks.h>
+#include <lockstep/core/tensor/map.h>
+#include <lockstep/kernels/calls/map.h>
+#include <lockstep/kernels/runtime/dispatch.h>
+
+namespace lockstep::detail {
+namespace {
+
+/// A 0-d CPU tensor may join tensors on any device, as in PyTorch.
+bool is_host_scalar(const Tensor& tensor) { return tensor.dim() == 0 && tensor.device().is_cpu(); }
+
+kernels::Map::Input constant(const TensorOrScalar& value) {
+  if (value.is_scalar()) return {.real = value.real(), .integer = value.integer()};
+  const Tensor& tensor = value.tensor();
+  return {.real = kernels::load<double>(data(tensor), tensor.dtype(), 0),
+          .integer = kernels::load<int64_t>(data(tensor), tensor.dtype(), 0)};
+}
+
+/// A number or a 0-d tensor as `dtype` holds it, so that `x == 0.1` finds the elements that were set to 0.1.
+TensorOrScalar rounded(const TensorOrScalar& value, DType dtype) {
+  if (!is_floating_point(dtype)) return value;
+  if (!value.is_scalar()) return value.tensor().dim() == 0 ? value.tensor().detach().to(dtype) : value;
+  return kernels::visit_dtype(
+      dtype, [&]<class T>(T) { return kernels::convert<double>(kernels::convert<T>(value.real())); });
+}
+
+}  // namespace
+
+DType result_type(Operands operands) {
+  std::optional<DType> tiers[3];  // tensors with dimensions, 0-d tensors, numbers
+  for (const TensorOrScalar& operand : operands) {
+    std::optional<DType>& tier = tiers[operand.is_scalar() ? 2 : operand.tensor().dim() == 0 ? 1 : 0];
+    const DType dtype =
+        operand.is_scalar() && is_floating_point(operand.dtype()) ? DType::F32 : operand.dtype();
+    tier = promote(tier.value_or(dtype), dtype);
+  }
+  std::optional<DType> result;
+  for (const std::optional<DType>& tier : tiers) {
+    if (tier && (!result || category(*tier) > category(*result))) result = tier;
+  }
+  return *result;
+}
+
+void map_into(const char* op, int formula, const Tensor& out, Operands operands, DType dtype) {
+  const TensorImpl& result = out.impl();
+  kernels::Map call{.formula = formula,
+                    .compute = kernels::compute_dtype(dtype),
+                    .out = data(out),
+                    .out_dtype = result.dtype};
+  Shape stretched[kernels::Map::kMaxInputs];
+  std::array<const Shape*, 1 + kernels::Map::kMaxInputs> strides{&result.strides};
+  for (size_t k = 0; k < operands.size(); ++k) {
+    const TensorOrScalar& operand = operands.begin()[k];
+    if (operand.is_scalar() || is_host_scalar(operand.tensor())) {
+      call.inputs[k] = constant(operand);
+      continue;
+    }
+    const TensorImpl& input = operand.tensor().impl();
+    check_same_device(op, out, operand.tensor());
+    call.inputs[k] = {.data = data(operand.tensor()), .dtype = input.dtype};
+    strides[1 + k] = input.shape == result.shape
+                         ? &input.strides
+                         : &(stretched[k] = broadcast_strides(operand.tensor(), result.shape));
+  }
+  if (out.numel() == 0) return;
+  call.walk = {result.shape, strides};
+  kernels::dispatch(op, result.device, call);
+}
+
+Tensor map(const char* op, int formula, formula::Kind kind, Operands operands, std::optional<DType> dtype) {
+  Shape shape;
+  Device device;
+  for (const TensorOrScalar& operand : operands) {
+    if (operand.is_scalar()) continue;
+    if (!operand.defined()) fail(op, ": an argument is an undefined tensor");
+    const TensorImpl& input = operand.tensor().impl();
+    const std::optional<Shape> common = try_broadcast(shape, input.shape);
+    if (!common) {
+      fail(op, ": cannot broadcast ", shape, " with ", input.shape,
+           "; sizes must be equal or 1, counting from the end");
+    }
+    shape = *common;
+    if (device.is_cpu()) device = input.device;
+  }
+  note_reads(operands);
+  if (!dtype) dtype = result_type(operands);
+  if (kind == formula::Kind::Real && !is_floating_point(*dtype)) dtype = DType::F32;
+  Tensor out = allocate(op, shape, kind == formula::Kind::Predicate ? DType::Bool : *dtype, device);
+  if (kind == formula::Kind::Predicate) {
+    map_into(op, formula, out, {rounded(operands.begin()[0], *dtype), rounded(operands.begin()[1], *dtype)},
+             *dtype);
+  } else {
+    map_into(op, formula, out, operands, *dtype);
+  }
+  return out;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,97 @@
+#include <lockstep/core/autograd/node.h>
+#include <lockstep/core/creation.h>
+#include <lockstep/core/elementwise.h>
+#include <lockstep/core/tensor/checks.h>
+#include <lockstep/core/tensor/reduce.h>
+#include <lockstep/kernels/runtime/dispatch.h>
+
+namespace lockstep::detail {
+
+using kernels::Reduce;
+
+Axes::Axes(const char* op, const Shape& shape, const Dims& dims) : shape_(shape) {
+  if (dims.empty()) reduced_.set();
+  for (const int64_t given : dims) {
+    const int dim = wrap_dim(op, given, shape);
+    if (reduced_[dim]) fail(op, ": dimension ", dim, " is listed twice in ", dims);
+    reduced_[dim] = true;
+  }
+}
+
+int64_t Axes::count() const {
+  int64_t count = 1;
+  for (int d = 0; d < shape_.size(); ++d) count *= contains(d) ? shape_[d] : 1;
+  return count;
+}
+
+Shape Axes::result_shape(bool keepdim) const {
+  Shape result;
+  for (int d = 0; d < shape_.size(); ++d) {
+    if (keepdim || !contains(d)) result.push_back(contains(d) ? 1 : shape_[d]);
+  }
+  return result;
+}
+
+Tensor reduce(const char* op, Reduce::Op kind, const Tensor& x, const Axes& axes, bool keepdim, DType dtype,
+              double divisor) {
+  const auto modes = plain_modes();
+  const Shape result_shape = axes.result_shape(keepdim);
+  if (axes.count() == 0 && !Reduce{.op = kind}.sums())
+    fail(op, ": there is nothing to choose from in an empty dimension of ", x.shape());
+  if (x.numel() == 0)
+    return full(result_shape, divisor == 0 ? NAN : 0.0, {.dtype = dtype, .device = x.device()});
+
+  // The kernel takes one run of adjacent dimensions, so each such run gets a pass, innermost first.
+  Tensor values = x.contiguous();
+  const Shape& shape = x.shape();
+  int dim = shape.size();
+  int64_t inner = 1;
+  const auto take = [&](bool reduced) {
+    int64_t product = 1;
+    for (; dim > 0 && (axes.contains(dim - 1) == reduced || shape[dim - 1] == 1); --dim)
+      product *= shape[dim - 1];
+    return product;
+  };
+  for (int64_t remaining = axes.count();;) {
+    inner *= take(false);
+    const int64_t length = take(true);
+    const bool last = (remaining /= length) == 1;
+    Tensor out = last ? allocate(op, result_shape, dtype, x.device())
+                      : allocate(op, values.numel() / length, kernels::compute_dtype(x.dtype()), x.device());
+    kernels::dispatch(op, x.device(),
+                      Reduce{.op = kind,
+                             .in = data(values),
+                             .in_dtype = values.dtype(),
+                             .out = data(out),
+                             .out_dtype = out.dtype(),
+                             .outer = out.numel() / inner,
+                             .length = length,
+                             .inner = inner,
+                             .divisor = last ? divisor : 1});
+    if (last) return out;
+    values = std::move(out);
+    if (kind == Reduce::Op::SumOfSquares) kind = Reduce::Op::Sum;
+  }
+}
+
+Tensor scaled_sum(const char* op, const Tensor& x, const Axes& axes, bool keepdim, DType dtype,
+                  double divisor) {
+  return record(op, reduce(op, Reduce::Op::Sum, x, axes, keepdim, dtype, divisor), {x}, {},
+                [kept = axes.result_shape(true), from = x.dtype(), divisor](Backward& pass) {
+                  const Tensor share = divisor == 1 ? pass.grad() : pass.grad() / divisor;
+                  pass.give(0, share.to(from).reshape(kept).expand(pass.input_shape(0)));
+                });
+}
+
+Tensor sum_to(const Tensor& x, const Shape& shape) {
+  if (x.shape() == shape) return x;
+  Dims dims;
+  const int added = x.dim() - shape.size();
+  for (int d = 0; d < x.dim(); ++d) {
+    if (d < added || shape[d - added] != x.size(d)) dims.push_back(d);
+  }
+  return scaled_sum("sum", x, Axes("sum", x.shape(), dims), false, kernels::compute_dtype(x.dtype()), 1)
+      .view(shape);
+}
+
+}  // namespace lockstep::detail

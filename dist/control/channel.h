@@ -1,0 +1,99 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include <lockstep/dist/control/job.h>
+#include <lockstep/dist/control/link.h>
+
+namespace lockstep::detail {
+
+/// The control channel: a link to every other rank, and a thread that serves them while the caller computes.
+/// Ranks exchange their calls over it, and settle who broke the group. A rank passes that verdict on before
+/// it does anything else, so its own exit is never taken for the cause. Safe from any thread.
+class Channel {
+ public:
+  struct Call {
+    std::string action;
+    std::string payload;
+  };
+
+  explicit Channel(Job job);
+  ~Channel();
+
+  const Job& job() const { return job_; }
+  void attach(int rank, Link link);
+  /// This rank's address, as the others reach it.
+  std::string host() const;
+
+  /// Collective: every rank's call, by rank.
+  std::vector<Call> exchange(const Call& call, dist::Seconds timeout);
+  /// Counts a call that goes through a transport. Whoever has made the fewest is the one the rest wait for.
+  void count_call();
+  /// Counts a transfer that the CPU transport has completed.
+  void count_transfer();
+
+  bool is_broken() const { return broken_; }
+  /// Throws `CommunicationError` if there is a verdict.
+  void check(const std::string& during = {}) const;
+  /// Breaks the group, unless it is broken already. `culprit` is -1 if no rank is known to be at fault.
+  void condemn(const std::string& cause, int culprit);
+  /// Asks the other ranks how far they are, breaks the group and throws.
+  [[noreturn]] void investigate(const std::string& during);
+  /// `handler` runs once the group breaks, on any thread, and may not call the channel.
+  void on_break(std::function<void()> handler);
+
+  /// Tells the others that this rank makes no more calls.
+  void say_goodbye();
+  /// Waits until the others have all that this rank sent them: closing a connection can discard data.
+  void await_release();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  struct Peer {
+    Link link;
+    std::deque<Call> calls;
+    std::optional<int64_t> progress;       ///< from its answer to a probe, or its goodbye
+    std::optional<int64_t> awaited_count;  ///< it is leaving, once this rank has finished so many transfers
+    bool left = false;
+    bool released_us = false;
+  };
+
+  void serve();
+  void wake() const;
+  // These need the lock.
+  void read_from(int rank);
+  void handle(int rank, Message message);
+  void send(Peer& peer, const Message& message);
+  void send_to_all(const Message& message);
+  std::vector<int> ranks_where(const std::function<bool(const Peer&)>& holds) const;
+  void review_departures();
+  void condemn_dead();
+  void pass_verdict(const std::string& cause, int culprit);
+  void find_culprit(Lock& lock, const std::vector<int>& late, dist::Seconds timeout);
+  [[noreturn]] void throw_verdict(const std::string& during) const;
+
+  const Job job_;
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<Peer> peers_;  ///< by rank; this rank's own is unused
+  int64_t calls_ = 0;
+  int64_t transfers_ = 0;
+  std::optional<int> first_dead_;
+  Deadline mourning_ends_ = Deadline::max();
+  std::atomic<bool> broken_ = false;
+  std::string cause_;
+  mutable std::string error_;  ///< as it was first thrown
+  std::function<void()> on_break_;
+  std::string host_;
+  bool closing_ = false;
+  Descriptor alarm_;
+  std::thread thread_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,147 @@
+#include <array>
+#include <charconv>
+#include <cstdlib>
+
+#include <lockstep/dist/control/job.h>
+#include <lockstep/kernels/runtime/fail.h>
+
+namespace lockstep::detail {
+namespace {
+
+constexpr const char* kOp = "init_process_group";
+constexpr int kMostRanks = 1 << 16;
+constexpr size_t kLongestToken = 256;
+constexpr double kLongestTimeout = 1e7;
+
+/// The names of a launcher's variables.
+struct Launcher {
+  const char* rank;
+  const char* world_size;
+  const char* local_rank;
+  const char* local_size;
+  std::array<const char*, 2> job_id;  ///< tells jobs apart where no token is set
+};
+
+// Innermost first: torchrun may itself run under mpirun or srun. Its restart count is no part of the id,
+// because that can differ between the machines of one job.
+constexpr std::array<Launcher, 3> kLaunchers{{
+    {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", {"TORCHELASTIC_RUN_ID"}},
+    {"OMPI_COMM_WORLD_RANK",
+     "OMPI_COMM_WORLD_SIZE",
+     "OMPI_COMM_WORLD_LOCAL_RANK",
+     "OMPI_COMM_WORLD_LOCAL_SIZE",
+     {"PMIX_NAMESPACE"}},
+    {"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", nullptr, {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
+}};
+
+std::optional<std::string> variable(const char* name) {
+  const char* value = name != nullptr ? std::getenv(name) : nullptr;
+  if (value == nullptr || *value == '\0') return {};
+  return value;
+}
+
+/// `given`, or else the variable's value.
+template <class T>
+std::optional<T> number(const char* name, std::optional<T> given = {}) {
+  const std::optional<std::string> text = variable(name);
+  if (given || !text) return given;
+  T value{};
+  const char* end = text->data() + text->size();
+  const auto parsed = std::from_chars(text->data(), end, value);
+  if (parsed.ec != std::errc() || parsed.ptr != end)
+    fail(kOp, ": ", name, " is '", *text, "', but must be a ", std::is_integral_v<T> ? "whole " : "",
+         "number");
+  return value;
+}
+
+const Launcher& find_launcher() {
+  for (const Launcher& launcher : kLaunchers) {
+    if (variable(launcher.rank)) return launcher;
+  }
+  return kLaunchers.front();
+}
+
+void check_range(const char* what, int value, int low, int high) {
+  if (value < low || value > high)
+    fail(kOp, ": ", what, " is ", value, ", but must be from ", low, " to ", high);
+}
+
+int find_port(const dist::ProcessGroupOptions& options, int fallback) {
+  if (const std::optional<int> port = number("LOCKSTEP_PORT", options.master_port)) return *port;
+  const int port = number<int>("MASTER_PORT").value_or(fallback);
+  check_range("MASTER_PORT", port, 1, UINT16_MAX);
+  // torchrun's own store listens there.
+  return variable("TORCHELASTIC_USE_AGENT_STORE") == "True" ? port + 1 : port;
+}
+
+std::string find_token(const Launcher& launcher) {
+  if (const std::optional<std::string> token = variable("LOCKSTEP_TOKEN")) return *token;
+  std::string id;
+  for (const char* name : launcher.job_id) {
+    if (const std::optional<std::string> part = variable(name)) id += *part + "/";
+  }
+  return id.substr(0, kLongestToken);
+}
+
+bool spans_machines(const Launcher& launcher, int world_size) {
+  if (launcher.local_size == nullptr) return number<int>("SLURM_STEP_NUM_NODES").value_or(1) > 1;
+  return number<int>(launcher.local_size).value_or(world_size) < world_size;
+}
+
+}  // namespace
+
+Job describe_job(const dist::ProcessGroupOptions& options) {
+  Job job;
+  job.timeout = options.timeout
+                    ? *options.timeout
+                    : dist::Seconds(number<double>("LOCKSTEP_TIMEOUT").value_or(job.timeout.count()));
+  check_timeout(kOp, job.timeout);
+  if (options.world_size == 1 && options.rank.value_or(0) == 0) {
+    job.local_rank = options.local_rank.value_or(0);
+    check_range("the local rank", job.local_rank, 0, kMostRanks - 1);
+    return job;
+  }
+
+  const Launcher& launcher = find_launcher();
+  const std::optional<int> world_size = number(launcher.world_size, options.world_size);
+  const std::optional<int> rank = number(launcher.rank, options.rank);
+  if (rank && !world_size)
+    fail(kOp, ": this is rank ", *rank, ", but the world size is unknown; set ", launcher.world_size);
+  job.world_size = world_size.value_or(1);
+  check_range("the world size", job.world_size, 1, kMostRanks);
+  if (!rank && job.world_size > 1)
+    fail(kOp, ": the world size is ", job.world_size, ", but the rank is unknown; set ", launcher.rank);
+  job.rank = rank.value_or(0);
+  check_range("the rank", job.rank, 0, job.world_size - 1);
+  job.local_rank = number(launcher.local_rank, options.local_rank).value_or(job.rank);
+  check_range("the local rank", job.local_rank, 0, kMostRanks - 1);
+  if (job.world_size == 1) return job;
+
+  const std::optional<std::string> address =
+      options.master_addr ? options.master_addr : variable("MASTER_ADDR");
+  if (!address && spans_machines(launcher, job.world_size))
+    fail(kOp, ": the job runs on several machines; set MASTER_ADDR on all of them to an address of rank 0's");
+  job.master_addr = address.value_or(job.master_addr);
+  job.master_port = find_port(options, job.master_port);
+  check_range("the port", job.master_port, 1, UINT16_MAX);
+  job.token = options.token ? *options.token : find_token(launcher);
+  if (job.token.size() > kLongestToken)
+    fail(kOp, ": the token has ", job.token.size(), " bytes, but may have at most ", kLongestToken);
+  // The launcher knows the ranks only by the numbers that it gave them.
+  if (!options.rank) job.launcher_mailbox = variable("LOCKSTEP_LAUNCHER").value_or("");
+  return job;
+}
+
+void check_timeout(const char* op, dist::Seconds timeout) {
+  if (!(timeout.count() > 0 && timeout.count() <= kLongestTimeout))
+    fail(op, ": the timeout is ", timeout.count(), " s, but must be above 0 and at most ", kLongestTimeout);
+}
+
+std::string name_ranks(const std::vector<int>& ranks) {
+  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
+  for (size_t i = 0; i < ranks.size(); ++i)
+    text += concat(i == 0 ? "" : i + 1 == ranks.size() ? " and " : ", ", ranks[i]);
+  return text;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,171 @@
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstring>
+#include <memory>
+#include <system_error>
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <lockstep/dist/control/socket.h>
+#include <lockstep/kernels/runtime/fail.h>
+
+namespace lockstep::detail {
+namespace {
+
+constexpr int kFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+
+using AddressList = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
+
+AddressList look_up(const std::string& host, int port, int flags) {
+  addrinfo hints{};
+  hints.ai_flags = flags | AI_NUMERICSERV;
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* list = nullptr;
+  const int status = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &list);
+  if (status != 0) fail("cannot find the address of '", host, "': ", gai_strerror(status));
+  return {list, freeaddrinfo};
+}
+
+Endpoint to_endpoint(const sockaddr* address, socklen_t length) {
+  std::array<char, NI_MAXHOST> host{};
+  std::array<char, NI_MAXSERV> port{};
+  const int status = getnameinfo(address, length, host.data(), host.size(), port.data(), port.size(),
+                                 NI_NUMERICHOST | NI_NUMERICSERV);
+  return status == 0 ? Endpoint{host.data(), std::stoi(port.data())} : Endpoint{};
+}
+
+/// Empty for a connection that has been reset.
+Endpoint query(int (*getter)(int, sockaddr*, socklen_t*), const Descriptor& socket) {
+  sockaddr_storage storage{};
+  auto* address = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t length = sizeof storage;
+  return getter(socket.get(), address, &length) == 0 ? to_endpoint(address, length) : Endpoint{};
+}
+
+void switch_on(const Descriptor& socket, int level, int option) {
+  const int on = 1;
+  setsockopt(socket.get(), level, option, &on, sizeof on);
+}
+
+sockaddr_un mailbox_address(const std::string& name) {
+  sockaddr_un address{};
+  address.sun_family = AF_UNIX;
+  name.copy(address.sun_path + 1, sizeof address.sun_path - 1);
+  return address;
+}
+
+}  // namespace
+
+Descriptor::~Descriptor() {
+  const int error = errno;
+  if (number_ >= 0) close(number_);
+  errno = error;
+}
+
+std::ostream& operator<<(std::ostream& out, const Endpoint& endpoint) {
+  const bool is_v6 = endpoint.host.find(':') != std::string::npos;
+  return out << (is_v6 ? "[" + endpoint.host + "]" : endpoint.host) << ':' << endpoint.port;
+}
+
+std::string last_system_error() { return std::generic_category().message(errno); }
+
+std::vector<Endpoint> resolve(const std::string& host, int port) {
+  std::vector<Endpoint> endpoints;
+  const AddressList list = look_up(host, port, 0);
+  for (const addrinfo* entry = list.get(); entry != nullptr; entry = entry->ai_next)
+    endpoints.push_back(to_endpoint(entry->ai_addr, entry->ai_addrlen));
+  return endpoints;
+}
+
+Endpoint local_endpoint(const Descriptor& socket) { return query(getsockname, socket); }
+Endpoint remote_endpoint(const Descriptor& socket) { return query(getpeername, socket); }
+
+Descriptor bind_to(const std::vector<Endpoint>& choices) {
+  std::string problem;
+  for (const Endpoint& endpoint : choices) {
+    const AddressList address = look_up(endpoint.host, endpoint.port, AI_NUMERICHOST);
+    Descriptor result(socket(address->ai_family, SOCK_STREAM | kFlags, 0));
+    if (result) {
+      switch_on(result, SOL_SOCKET, SO_REUSEADDR);
+      if (bind(result.get(), address->ai_addr, address->ai_addrlen) == 0) return result;
+    }
+    // Past a port that is taken, the other ranks would still find its owner first.
+    const bool taken = errno == EADDRINUSE;
+    const std::string reason = last_system_error();
+    problem = concat(endpoint, ": ", reason);
+    if (taken) break;
+  }
+  fail("cannot listen on ", problem);
+}
+
+Descriptor listen_on(const std::vector<Endpoint>& choices) {
+  Descriptor result = bind_to(choices);
+  if (listen(result.get(), SOMAXCONN) == 0) return result;
+  const std::string reason = last_system_error();
+  fail("cannot listen on ", local_endpoint(result), ": ", reason);
+}
+
+Descriptor accept_from(const Descriptor& listener) {
+  Descriptor result(accept4(listener.get(), nullptr, nullptr, kFlags));
+  if (result) {
+    switch_on(result, IPPROTO_TCP, TCP_NODELAY);
+  } else if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS) {
+    fail("cannot accept a connection: ", last_system_error());
+  }
+  return result;
+}
+
+Descriptor connect_to(const Endpoint& endpoint, Deadline deadline) {
+  const AddressList address = look_up(endpoint.host, endpoint.port, AI_NUMERICHOST);
+  Descriptor result(socket(address->ai_family, SOCK_STREAM | kFlags, 0));
+  if (!result) return {};
+  switch_on(result, IPPROTO_TCP, TCP_NODELAY);
+  // So that its port, during the connection and after it, does not keep a later job from listening.
+  switch_on(result, SOL_SOCKET, SO_REUSEADDR);
+  if (connect(result.get(), address->ai_addr, address->ai_addrlen) != 0 && errno != EINPROGRESS) return {};
+  pollfd interest{result.get(), POLLOUT, 0};
+  int error = ETIMEDOUT;
+  socklen_t length = sizeof error;
+  if (wait_for_events({&interest, 1}, deadline))
+    getsockopt(result.get(), SOL_SOCKET, SO_ERROR, &error, &length);
+  // TCP connects a socket to itself if it happens to be given the port that it calls.
+  if (error == 0 && local_endpoint(result) == endpoint) error = ECONNREFUSED;
+  if (error == 0) return result;
+  errno = error;
+  return {};
+}
+
+bool wait_for_events(std::span<pollfd> interests, Deadline deadline) {
+  constexpr int64_t kLongestPoll = 3'600'000;
+  while (true) {
+    const int64_t left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();
+    const auto milliseconds = static_cast<int>(std::clamp<int64_t>(left, 0, kLongestPoll));
+    const int ready = poll(interests.data(), interests.size(), milliseconds);
+    if (ready > 0) return true;
+    if (ready < 0 && errno != EINTR) fail("cannot wait for a socket: ", last_system_error());
+    if (left <= 0) return false;
+  }
+}
+
+Descriptor open_mailbox(const std::string& name) {
+  Descriptor result(socket(AF_UNIX, SOCK_DGRAM | kFlags, 0));
+  const sockaddr_un address = mailbox_address(name);
+  if (!result || bind(result.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0)
+    fail("cannot open a local socket: ", last_system_error());
+  return result;
+}
+
+void post_to_mailbox(const std::string& name, const std::string& text) {
+  const Descriptor sender(socket(AF_UNIX, SOCK_DGRAM | kFlags, 0));
+  if (!sender) return;
+  const sockaddr_un address = mailbox_address(name);
+  sendto(sender.get(), text.data(), text.size(), MSG_NOSIGNAL, reinterpret_cast<const sockaddr*>(&address),
+         sizeof address);
+}
+
+}  // namespace lockstep::detail

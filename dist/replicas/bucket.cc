@@ -1,0 +1,117 @@
+#include <algorithm>
+
+#include <lockstep/dist/replicas/bucket.h>
+#include <lockstep/dist/transport/group.h>
+#include <lockstep/kernels/math/element.h>
+#include <lockstep/kernels/math/walk.h>
+
+namespace lockstep::detail {
+namespace {
+
+constexpr int64_t kSliceAlignment = 16;  // elements: a cache line, and whole vector accesses on a GPU
+
+/// The weight total of this rank's backward calls. It also counts those that reached only the leaf's cohort.
+const std::shared_ptr<Tally>& own_tally(const Leaf& leaf) {
+  if (leaf.tally || !leaf.cohort) return leaf.tally;
+  const Cohort& cohort = *leaf.cohort;
+  return cohort.open && cohort.tally.use_count() > 1 ? cohort.tally : leaf.tally;
+}
+
+void zero(const Tensor& tensor) {
+  if (tensor.numel() > 0) kernels::runtime(tensor.device()).zero(data(tensor), byte_size(tensor));
+}
+
+}  // namespace
+
+bool Bucket::Slice::is_reduced() const {
+  if (!leaf->reduction) return false;
+  if (!leaf->reduction->weighted) return true;
+  const Tally* tally = own_tally(*leaf).get();
+  return tally == counted && (tally == nullptr || version(tally->total) == counted_version);
+}
+
+Bucket::Bucket(std::vector<Slice> slices, bool bf16_compression) : slices_(std::move(slices)) {
+  const Device device = slices_.front().leaf->device;
+  const DType dtype = kernels::compute_dtype(slices_.front().leaf->dtype);
+  compress_ = bf16_compression && dtype == DType::F32;
+  std::vector<int64_t> offsets{0};
+  for (const Slice& slice : slices_)
+    offsets.push_back(offsets.back() + kernels::round_up(slice.leaf->shape.numel(), kSliceAlignment));
+  flat_ = allocate("DataParallel", std::max(offsets.back(), kSliceAlignment), dtype, device);
+  own_weights_ = allocate("DataParallel", std::ssize(slices_), DType::F64, device);
+  total_weights_ = allocate("DataParallel", std::ssize(slices_), DType::F64, device);
+  zero(flat_);
+
+  for (int64_t i = 0; i < std::ssize(slices_); ++i) {
+    Slice& slice = slices_[i];
+    Leaf& leaf = *slice.leaf;
+    slice.grad = borrow(data<char>(flat_) + offsets[i] * element_size(dtype), leaf.shape, dtype, device,
+                        flat_.impl().storage);
+    slice.reduction = {.own_weight = own_weights_[i], .total_weight = total_weights_[i]};
+    leaf.localize();
+    if (leaf.has_grad) slice.grad.copy_(leaf.grad);
+    leaf.grad = slice.grad;
+    leaf.grad_buffer();
+  }
+}
+
+bool Bucket::is_intact() const {
+  return std::ranges::all_of(slices_, [](const Slice& slice) {
+    return slice.leaf->trainable() && slice.leaf->grad.is_same(slice.grad);
+  });
+}
+
+/// Neighbours nearly always share their total, so this is one write per bucket.
+void Bucket::record_weights() {
+  for (size_t begin = 0, end = 0; begin < slices_.size(); begin = end) {
+    const Slice& first = slices_[begin];
+    const auto shares_weight = [&](const Slice& slice) {
+      return slice.content == Content::Nothing ||
+             (slice.content == first.content && slice.counted == first.counted);
+    };
+    while (end < slices_.size() && shares_weight(slices_[end])) ++end;
+    const Tensor run = own_weights_.slice(0, static_cast<int64_t>(begin), static_cast<int64_t>(end));
+    first.counted != nullptr ? run.copy_(first.counted->total) : run.fill_(first.content == Content::Plain);
+  }
+  total_weights_.copy_(own_weights_);
+}
+
+void Bucket::start(Group& group) {
+  bool weighted = false;
+  for (Slice& slice : slices_) {
+    Leaf& leaf = *slice.leaf;
+    slice.counted = nullptr;
+    if (slice.content == Content::Nothing) continue;
+    leaf.localize();
+    if (!leaf.has_grad) zero(slice.grad);
+    slice.reduction.weighted = slice.content == Content::Weighted;
+    if (!slice.reduction.weighted) continue;
+    weighted = true;
+    leaf.tally = own_tally(leaf);
+    slice.counted = leaf.tally.get();
+    if (leaf.tally) slice.counted_version = version(leaf.tally->total);
+  }
+
+  if (weighted) {
+    record_weights();
+    group.start_all_reduce(total_weights_);
+  } else if (!weights_count_ranks_) {
+    own_weights_.fill_(1);
+    total_weights_.fill_(group.world_size());
+  }
+  weights_count_ranks_ = !weighted;
+  if (compress_) on_wire_ = flat_.to(DType::BF16);
+  group.start_all_reduce(compress_ ? on_wire_ : flat_);
+}
+
+void Bucket::finish() {
+  if (compress_) flat_.copy_(std::exchange(on_wire_, {}));
+  for (const Slice& slice : slices_) {
+    ++version(slice.grad);
+    if (slice.content == Content::Nothing) continue;
+    slice.leaf->has_grad = true;
+    slice.leaf->reduction = slice.reduction;
+  }
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <lockstep/core/autograd/leaf.h>
+
+namespace lockstep::detail {
+
+class Group;
+
+/// A flat array that the gradients of several leaves live in, so that one all-reduce serves them all.
+class Bucket {
+ public:
+  /// What the ranks hold for a leaf, taken together.
+  enum class Content { Nothing, Plain, Weighted };
+
+  struct Slice {
+    Leaf* leaf = nullptr;
+    size_t member = 0;  ///< the leaf's number, for the bucket's owner
+    Content content = Content::Nothing;
+    Tensor grad = {};
+    RankWeights reduction = {};
+    /// This rank's weight total when it was last reduced.
+    const Tally* counted = nullptr;
+    uint64_t counted_version = 0;
+
+    /// Whether the gradient is the sum over all ranks, and no backward has added to its weight since.
+    bool is_reduced() const;
+  };
+
+  /// Moves the gradients in. The leaves share a device and a gradient dtype.
+  Bucket(std::vector<Slice> slices, bool bf16_compression);
+
+  std::span<Slice> slices() { return slices_; }
+  std::span<const Slice> slices() const { return slices_; }
+  /// Whether each leaf is still trainable and still keeps its gradient here.
+  bool is_intact() const;
+
+  /// Starts to sum the slices whose `content` the ranks have agreed on.
+  void start(Group& group);
+  /// After `Group::join`: hands the sums to the leaves.
+  void finish();
+
+ private:
+  void record_weights();
+
+  std::vector<Slice> slices_;
+  bool compress_;
+  Tensor flat_;
+  Tensor on_wire_;  ///< in place of `flat_`, while it travels compressed
+  // Per slice, f64.
+  Tensor own_weights_;
+  Tensor total_weights_;
+  bool weights_count_ranks_ = false;  ///< they hold 1 and the number of ranks
+};
+
+}  // namespace lockstep::detail

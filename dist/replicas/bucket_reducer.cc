@@ -1,0 +1,336 @@
+#include <algorithm>
+
+#include <lockstep/core/tensor/checks.h>
+#include <lockstep/dist/replicas/bucket_reducer.h>
+#include <lockstep/dist/transport/group.h>
+
+namespace lockstep::detail {
+namespace {
+
+constexpr uint64_t kUnknownVersion = UINT64_MAX;
+/// Steps between checksums of all trainable parameters, which find what no report shows.
+constexpr int64_t kAuditPeriod = 100;
+
+template <class... Parts>
+[[noreturn]] void mismatch(const Parts&... parts) {
+  throw dist::MismatchError(concat(parts...));
+}
+
+void mix(uint64_t& digest, uint64_t value) { digest = (digest ^ value) * 0x100000001b3 + 1; }
+
+/// A GPU's ranks do not wait for a transfer, so one that a rank left out would be paired with its next.
+void check_same_traffic(Group& group, const std::vector<Report>& reports) {
+  const auto [least, most] =
+      std::ranges::minmax_element(reports, {}, [](const Report& report) { return report.facts.bytes; });
+  if (least->facts.bytes == most->facts.bytes) return;
+  group.abandon("it carried on after an exception, without a transfer that the others started",
+                static_cast<int>(least - reports.begin()));
+  group.check();
+}
+
+}  // namespace
+
+const Replica* Replicas::attach(const nn::Module& model, const dist::DataParallelOptions& options) {
+  for (const Tensor& parameter : model.parameters()) {
+    const Reducer* current = leaf_of(parameter)->reducer;
+    if (current != nullptr && current != this)
+      fail("DataParallel: ", parameter.name(),
+           " is under another process group; end that DataParallel first");
+  }
+  const auto modes = plain_modes();
+  replicas_.emplace_back(group_.impl(), model, options);
+  number_members();
+  return &replicas_.back();
+}
+
+void Replicas::detach(const Replica* replica) {
+  for (Replica& each : replicas_) each.drop_buckets();
+  replicas_.remove_if([&](const Replica& each) { return &each == replica; });
+  number_members();
+}
+
+/// A tensor that several models hold goes to the first.
+void Replicas::number_members() {
+  const std::vector<Member> before = std::exchange(members_, {});
+  const auto number_before = std::exchange(number_of_tensor_, {});
+  number_of_leaf_.clear();
+  for (const Member& member : before) {
+    if (member.leaf != nullptr) member.leaf->reducer = nullptr;
+  }
+  const auto add = [&](const Tensor& tensor, Leaf* leaf) {
+    if (!number_of_tensor_.emplace(&tensor.impl(), members_.size()).second) return false;
+    const auto known = number_before.find(&tensor.impl());
+    members_.push_back(
+        {tensor, leaf,
+         known != number_before.end() ? before[known->second].expected_version : version(tensor)});
+    return true;
+  };
+  for (Replica& replica : replicas_) {
+    replica.covered.clear();
+    for (const Tensor& parameter : replica.parameters) {
+      Leaf* leaf = leaf_of(parameter);
+      if (!add(parameter, leaf)) continue;
+      leaf->reducer = this;
+      number_of_leaf_.emplace(leaf, members_.size() - 1);
+      replica.covered.push_back({.leaf = leaf, .member = members_.size() - 1});
+    }
+    for (const Tensor& buffer : replica.buffers) add(buffer, nullptr);
+  }
+}
+
+Replicas::Member* Replicas::member_of(const Leaf* leaf) {
+  const auto found = number_of_leaf_.find(leaf);
+  return found != number_of_leaf_.end() ? &members_[found->second] : nullptr;
+}
+
+Report Replicas::take_stock() {
+  Report report;
+  report.facts.bytes = group_.bytes_communicated();
+  report.flags.reserve(members_.size());
+  for (const Member& member : members_) {
+    const bool frozen = member.leaf != nullptr && !member.leaf->trainable();
+    const bool written = version(member.tensor) != member.expected_version;
+    report.flags.push_back((frozen ? Report::kFrozen : 0) | (written ? Report::kWritten : 0));
+    const TensorImpl& tensor = member.tensor.impl();
+    mix(report.facts.layout, tensor.shape.numel());
+    mix(report.facts.layout, static_cast<uint64_t>(tensor.dtype) * 2 + (tensor.device.is_cuda() ? 1 : 0));
+  }
+  for (const Replica& replica : replicas_) {
+    mix(report.facts.layout, static_cast<uint64_t>(replica.options.bf16_compression));
+    for (const Bucket& bucket : replica.buckets) {
+      mix(report.facts.layout, bucket.slices().size());
+      for (const Bucket::Slice& slice : bucket.slices()) {
+        const Leaf& leaf = *slice.leaf;
+        if (!leaf.has_grad) continue;
+        const bool weighted = leaf.reduction ? leaf.reduction->weighted : leaf.tally != nullptr;
+        report.flags[slice.member] |=
+            (weighted ? Report::kWeighted : Report::kPlain) | (slice.is_reduced() ? 0 : Report::kUnsent);
+      }
+    }
+  }
+  return report;
+}
+
+void Replicas::mark(Report& report, const Leaf* leaf, uint8_t flags) const {
+  const auto found = number_of_leaf_.find(leaf);
+  if (found != number_of_leaf_.end()) report.flags[found->second] |= flags;
+}
+
+Report Replicas::compare(const char* op, const std::string& action, Report own) {
+  const std::vector<Report> reports = call_roll(group_.impl(), action, std::move(own));
+  check_same_traffic(group_.impl(), reports);
+  const Report& first = reports.front();
+  for (size_t rank = 0; rank < reports.size(); ++rank) {
+    if (reports[rank].flags.size() != first.flags.size()) {
+      mismatch(op, ": DataParallel covers ", first.flags.size(), " tensors on rank 0 and ",
+               reports[rank].flags.size(), " on rank ", rank, "; make and end it on all ranks together");
+    }
+  }
+  Report all = first;
+  for (size_t rank = 0; rank < reports.size(); ++rank) {
+    const Report& report = reports[rank];
+    for (size_t i = 0; i < all.flags.size(); ++i) {
+      const uint8_t flags = report.flags[i];
+      const uint8_t differences = flags ^ first.flags[i];
+      const auto with = [&](uint8_t flag) { return (flags & flag) != 0 ? rank : 0; };
+      if ((differences & Report::kFrozen) != 0) {
+        mismatch(op, ": ", members_[i].tensor.name(), " is frozen on rank ", with(Report::kFrozen),
+                 " and trainable on rank ", rank - with(Report::kFrozen),
+                 "; freeze and unfreeze on all ranks");
+      }
+      if ((differences & Report::kWanted) != 0) {
+        mismatch(op, ": it includes ", members_[i].tensor.name(), " on rank ", with(Report::kWanted),
+                 " but not on rank ", rank - with(Report::kWanted),
+                 "; pass the same parameters on all ranks");
+      }
+      // A sum that some rank has dropped since has to be formed again.
+      all.flags[i] |=
+          flags | ((differences & (Report::kPlain | Report::kWeighted)) != 0 ? Report::kUnsent : 0);
+      if ((all.flags[i] & Report::kPlain) != 0 && (all.flags[i] & Report::kWeighted) != 0) {
+        mismatch(op, ": the gradient of ", members_[i].tensor.name(), " comes from a backward ",
+                 (flags & Report::kWeighted) != 0 ? "with" : "without", " a weight on rank ", rank,
+                 ", unlike on a lower rank; give a weight on all ranks, or on none");
+      }
+    }
+    if (report.facts.layout != first.facts.layout) {
+      mismatch(op, ": the models' shapes, dtypes or devices differ between rank 0 and rank ", rank,
+               "; call to() on all ranks");
+    }
+    if (!report.uncovered.empty()) {
+      fail(op, ": ", report.uncovered, " has a gradient on rank ", rank,
+           ", but nothing keeps it equal across ranks; prepare its model or give it a DataParallel, or "
+           "declare it with dist::mark_local");
+    }
+    all.facts.has_local_gradient |= report.facts.has_local_gradient;
+    all.facts.has_loss_scale |= report.facts.has_loss_scale;
+  }
+  return all;
+}
+
+void Replicas::enqueue(const Report& all) {
+  constexpr uint8_t kDue = Report::kWanted | Report::kUnsent;
+  queue_.clear();
+  started_ = 0;
+  for (Replica& replica : replicas_) {
+    for (Bucket& bucket : replica.buckets) {
+      bool due = false;
+      for (Bucket::Slice& slice : bucket.slices()) {
+        const uint8_t flags = all.flags[slice.member];
+        due = due || (flags & kDue) == kDue;
+        slice.content = (flags & Report::kWeighted) != 0 ? Bucket::Content::Weighted
+                        : (flags & Report::kPlain) != 0  ? Bucket::Content::Plain
+                                                         : Bucket::Content::Nothing;
+      }
+      if (due) queue_.push_back({&bucket});
+    }
+  }
+}
+
+/// In order rather than by readiness, which differs between ranks.
+void Replicas::start_ready() {
+  for (; started_ < queue_.size() && queue_[started_].awaited == 0; ++started_)
+    queue_[started_].bucket->start(group_.impl());
+}
+
+void Replicas::finish_queue() {
+  if (queue_.empty()) return;
+  for (Queued& queued : queue_) queued.awaited = 0;
+  start_ready();
+  group_.impl().join();
+  for (const Queued& queued : queue_) queued.bucket->finish();
+  queue_.clear();
+}
+
+void Replicas::begin_backward(const BackwardPlan& plan, const std::shared_ptr<LossScale>& scale) {
+  if (syncing_) fail("backward: it was called inside a backward with {.sync = true}; use grad() there");
+  if (scale) last_scale_ = scale;
+  for (Replica& replica : replicas_) replica.refresh_buckets();
+  if (!plan.sync) return;
+
+  std::vector<std::shared_ptr<Tally>> tallies;
+  for (const Leaf* leaf : plan.targets) {
+    if (plan.weighted && (tallies.empty() || tallies.back() != leaf->cohort->tally))
+      tallies.push_back(leaf->cohort->tally);
+  }
+  Report own = take_stock();
+  for (const Leaf* leaf : plan.targets)
+    mark(own, leaf, Report::kUnsent | (plan.weighted ? Report::kWeighted : Report::kPlain));
+  for (const Tensor& input : plan.inputs) mark(own, leaf_of(input), Report::kWanted);
+  if (plan.inputs.empty()) {
+    for (uint8_t& flags : own.flags) flags |= Report::kWanted;
+  }
+  enqueue(compare("backward", "backward with {.sync = true}", std::move(own)));
+
+  std::vector<bool> is_target(members_.size());
+  for (const Leaf* leaf : plan.targets) {
+    if (const Member* member = member_of(leaf)) is_target[member - members_.data()] = true;
+  }
+  for (Member& member : members_) member.awaited_by = nullptr;
+  for (Queued& queued : queue_) {
+    for (const Bucket::Slice& slice : queued.bucket->slices()) {
+      if (!is_target[slice.member]) continue;
+      members_[slice.member].awaited_by = &queued.awaited;
+      ++queued.awaited;
+    }
+  }
+  open_tallies_ = std::move(tallies);
+  syncing_ = true;
+}
+
+void Replicas::gradient_ready(const Leaf& leaf) {
+  if (Member* member = member_of(&leaf); member != nullptr && member->awaited_by != nullptr)
+    --*member->awaited_by;
+  start_ready();
+}
+
+void Replicas::end_backward() {
+  if (!syncing_) return;
+  finish_queue();
+  open_tallies_.clear();
+  syncing_ = false;
+}
+
+void Replicas::abandon_backward(const std::string& why) noexcept {
+  if (syncing_) group_.impl().abandon(why);
+  open_tallies_.clear();
+  syncing_ = false;
+}
+
+/// Buffers follow rank 0. A parameter that the user has written must have got the same values everywhere.
+void Replicas::check_written(const Report& all) {
+  std::vector<Tensor> parameters;
+  std::vector<Tensor> buffers;
+  for (size_t i = 0; i < members_.size(); ++i) {
+    if ((all.flags[i] & Report::kWritten) != 0)
+      (members_[i].leaf != nullptr ? parameters : buffers).push_back(members_[i].tensor);
+  }
+  broadcast_from_first(group_.impl(), buffers);
+  if (!parameters.empty()) drift_.start(group_.impl(), parameters);
+  const std::optional<std::string> differing = drift_.poll();
+  for (Member& member : members_)
+    member.expected_version = differing && member.leaf != nullptr ? kUnknownVersion : version(member.tensor);
+  if (differing) {
+    mismatch(
+        "step: ", *differing,
+        " differs between the ranks, because they wrote it differently or their optimizers' states differ; "
+        "load or initialise it before DataParallel is made, or do the same on all ranks");
+  }
+}
+
+/// A rank whose own backward reached none of the leaves still has to move its loss scale with the others.
+void Replicas::adopt_loss_scale(std::span<Leaf* const> leaves) const {
+  const std::shared_ptr<LossScale> scale = last_scale_.lock();
+  const auto holder = std::ranges::find_if(leaves, &Leaf::has_grad);
+  if (!scale || holder == leaves.end()) return;
+  (*holder)->scales.push_back(scale);
+  scale->new_backward = true;
+}
+
+bool Replicas::reduce(const Use& use) {
+  const char* op = use.is_step ? "step" : "clip_grad_norm_";
+  if (syncing_) fail(op, ": it was called inside a backward with {.sync = true}; call it afterwards");
+  for (Replica& replica : replicas_) replica.refresh_buckets();
+  Report own = take_stock();
+  if (use.is_step && ++steps_ % kAuditPeriod == 0) {
+    for (const Member& member : members_) {
+      if (member.leaf != nullptr && member.leaf->trainable()) mark(own, member.leaf, Report::kWritten);
+    }
+  }
+  for (const Leaf* leaf : use.leaves) {
+    mark(own, leaf, Report::kWanted);
+    if (!leaf->has_grad) continue;
+    if (!leaf->scales.empty()) own.facts.has_loss_scale = 1;
+    if (leaf->local) own.facts.has_local_gradient = 1;
+    if (!leaf->local && leaf->reducer != this && own.uncovered.empty())
+      own.uncovered = leaf->describe(concat("a parameter of shape ", leaf->shape));
+  }
+  const bool has_own_scale = own.facts.has_loss_scale != 0;
+  const Report all = compare(op, use.action, std::move(own));
+  enqueue(all);
+  try {
+    finish_queue();
+  } catch (const std::exception& error) {
+    group_.impl().abandon(error.what());
+    throw;
+  }
+  if (use.is_step) {
+    check_written(all);
+    if (all.facts.has_loss_scale != 0 && !has_own_scale) adopt_loss_scale(use.leaves);
+    for (const Leaf* leaf : use.leaves) {
+      if (Member* member = member_of(leaf); member != nullptr && leaf->has_grad && leaf->shape.numel() > 0)
+        ++member->expected_version;  // by this step
+    }
+  }
+  return all.facts.has_local_gradient != 0;
+}
+
+void Replicas::share(const Tensor& values) {
+  group_.impl().start_all_reduce(values);
+  group_.impl().join();
+}
+
+std::vector<std::string> Replicas::agree(const std::string& action, const std::string& payload) {
+  return group_.impl().agree(action, payload);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <lockstep/dist/transport/gloo_mesh.h>
+#include <lockstep/dist/transport/shared_memory.h>
+#include <lockstep/kernels/cpu/combine.h>
+
+namespace lockstep::detail {
+
+/// The collectives on host memory, made of Gloo's sends and receives. Each returns when it is complete.
+///
+/// Every element has one owner, which gets it straight from all other ranks and combines them in rank order.
+/// That moves as many bytes as a ring, but rounds 16-bit sums once, and gives a result that does not depend
+/// on an element's place in the tensor, and so on the layout of the buckets.
+class CpuCollectives {
+ public:
+  using Bytes = std::span<char>;
+  using Combination = kernels::cpu::Combination;
+
+  /// Collective.
+  explicit CpuCollectives(Channel& channel);
+
+  void all_reduce(Bytes data, DType dtype, Combination how);
+  void reduce_scatter(Bytes out, Bytes in, DType dtype, Combination how);
+  void broadcast(Bytes data, int src);
+  void all_gather(Bytes out, Bytes in);
+
+  /// After a failure: lets go of the memory that the failed call was given.
+  void close() { mesh_.close(); }
+
+ private:
+  /// The bytes that `rank` owns in a round.
+  using Partition = std::function<Bytes(size_t round, int rank)>;
+
+  /// With an empty `out`, every rank gets all results, in place.
+  void reduce(size_t rounds, const Partition& part, Bytes out, DType dtype, Combination how);
+  Bytes inbox(size_t round, int rank);
+  /// The same all-reduce for ranks on one machine, where TCP's copies would take as long as a backward.
+  /// Gloo still carries the signals, so that a rank's failure shows as it does elsewhere.
+  void all_reduce_shared(Bytes data, DType dtype, Combination how);
+  void wait_for_all();
+
+  const int rank_;
+  const int size_;
+  std::vector<int> others_;  ///< starting after this rank, so that not all send to the same one first
+  const size_t segment_;
+  std::vector<char> inboxes_;
+  GlooMesh mesh_;
+  SharedMemory shared_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <lockstep/dist/control/channel.h>
+
+namespace gloo::transport {
+class Context;
+class Device;
+class UnboundBuffer;
+}  // namespace gloo::transport
+
+namespace lockstep::detail {
+
+/// Gloo's connections to every other rank. One thread uses it, with SIGPIPE blocked. A wait throws if its
+/// connection fails, at the timeout, and as soon as the group breaks.
+class GlooMesh {
+ public:
+  /// Counts the sends and receives that were started.
+  using Ticket = int64_t;
+
+  /// Collective.
+  explicit GlooMesh(Channel& channel);
+  ~GlooMesh();
+
+  /// These only start. A send meets the earliest receive with its tag, which must have the same size.
+  void send(int rank, int tag, std::span<const char> bytes);
+  void receive(int rank, int tag, std::span<char> bytes);
+  /// Stands for all that has been started so far.
+  Ticket ticket() const { return finished_ + static_cast<Ticket>(pending_.size()); }
+  void wait(Ticket ticket);
+
+  /// Drops the connections. After it, Gloo touches none of the memory that it was given.
+  void close();
+
+ private:
+  struct Pending {
+    std::unique_ptr<gloo::transport::UnboundBuffer> buffer;
+    bool is_send;
+  };
+
+  void connect();
+  void close_connections();
+  void interrupt();
+
+  Channel& channel_;
+  std::shared_ptr<gloo::transport::Device> device_;
+  std::shared_ptr<gloo::transport::Context> context_;
+  std::deque<Pending> pending_;
+  Ticket finished_ = 0;
+
+  std::mutex mutex_;  ///< for what `interrupt` reads
+  gloo::transport::UnboundBuffer* awaited_ = nullptr;
+  bool connecting_ = false;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,151 @@
+#include <algorithm>
+
+#include <lockstep/core/autograd/reducer.h>
+#include <lockstep/core/tensor/map.h>
+#include <lockstep/core/tensor/tensor_impl.h>
+#include <lockstep/dist/control/rendezvous.h>
+#include <lockstep/dist/transport/cpu_transport.h>
+#include <lockstep/dist/transport/group.h>
+#include <lockstep/kernels/runtime/config.h>
+#include <lockstep/kernels/runtime/fail.h>
+
+namespace lockstep::detail {
+namespace {
+
+/// What is left of a message for an action and its payload.
+constexpr size_t kLargestCall = Link::kRankLimit - 2 * sizeof(uint32_t);
+
+class SoloTransport final : public Transport {
+ public:
+  void all_reduce(const Tensor& /*tensor*/, dist::ReduceOp /*op*/) override {}
+  void broadcast(const Tensor& /*tensor*/, int /*src*/) override {}
+  void all_gather(const Tensor& out, const Tensor& in) override {
+    copy_into(out, make_view(in, out.shape(), out.strides()));
+  }
+  void reduce_scatter(const Tensor& out, const Tensor& in, dist::ReduceOp /*op*/) override {
+    all_gather(out, in);
+  }
+  void join() override {}
+};
+
+[[noreturn]] void report_mismatch(const std::vector<Channel::Call>& calls) {
+  std::string text = "the ranks made different collective calls: ";
+  std::vector<bool> quoted(calls.size());
+  for (size_t first = 0; first < calls.size(); ++first) {
+    if (quoted[first]) continue;
+    std::vector<int> ranks;
+    for (size_t rank = first; rank < calls.size(); ++rank) {
+      if (calls[rank].action != calls[first].action) continue;
+      quoted[rank] = true;
+      ranks.push_back(static_cast<int>(rank));
+    }
+    text += concat(name_ranks(ranks), " called ", calls[first].action, "; ");
+  }
+  throw dist::MismatchError(text + "all must make the same calls in the same order");
+}
+
+}  // namespace
+
+Group::Group(const Job& job) : channel_(std::make_unique<Channel>(job)) {
+  if (job.world_size == 1) return;
+  try {
+    meet(*channel_);
+    cpu_ = std::make_unique<CpuTransport>(*channel_);
+  } catch (const dist::CommunicationError&) {
+    throw;
+  } catch (const std::exception& error) {
+    abandon(error.what());
+    fail("init_process_group: ", error.what());
+  }
+}
+
+Group::~Group() {
+  if (cpu_ != nullptr) cpu_->drain();
+  // First, so that a rank that still waits for this one fails, and does not hold up NCCL's shutdown.
+  channel_->say_goodbye();
+  gpu_.reset();
+  channel_->await_release();
+}
+
+int Group::rank() const { return channel_->job().rank; }
+int Group::world_size() const { return channel_->job().world_size; }
+int Group::local_rank() const { return channel_->job().local_rank; }
+dist::Seconds Group::timeout() const { return channel_->job().timeout; }
+
+std::vector<std::string> Group::agree(const std::string& action, const std::string& payload,
+                                      std::optional<dist::Seconds> timeout) {
+  if (world_size() > 1) refuse_ranks_in_capture(action.c_str());
+  if (action.size() + payload.size() > kLargestCall) {
+    const std::string problem =
+        concat(action.substr(0, 200), " with more than ", kLargestCall, " bytes to agree on");
+    agree(problem, {}, timeout);
+    fail("cannot make the call ", problem);
+  }
+  std::vector<Channel::Call> calls = channel_->exchange({action, payload}, timeout.value_or(this->timeout()));
+  if (std::ranges::any_of(calls, [&](const Channel::Call& call) { return call.action != action; }))
+    report_mismatch(calls);
+  std::vector<std::string> payloads;
+  payloads.reserve(calls.size());
+  for (Channel::Call& call : calls) payloads.push_back(std::move(call.payload));
+  return payloads;
+}
+
+Transport& Group::transport(Device device) {
+  static SoloTransport solo;
+  if (world_size() == 1) return solo;
+  if (device.is_cpu()) return *cpu_;
+  check_device("ProcessGroup", device);
+  if constexpr (kernels::kWithCuda) {
+    if (gpu_ == nullptr) gpu_ = make_nccl_transport(*this, device);
+  }
+  gpu_device_ = device;
+  return *gpu_;
+}
+
+void Group::check_device(const char* op, Device device) const {
+  if (gpu_ != nullptr && device.is_cuda() && device != gpu_device_)
+    fail(op, ": the tensor is on ", device, ", but this rank joined the group with ", gpu_device_,
+         "; use one GPU per process");
+}
+
+Transport* Group::begin_transfer(const Tensor& in) {
+  if (in.numel() == 0) return nullptr;
+  check();
+  Transport& carrier = transport(in.device());
+  channel_->count_call();
+  if (world_size() > 1) bytes_ += static_cast<int64_t>(byte_size(in));
+  return &carrier;
+}
+
+void Group::start_all_reduce(const Tensor& tensor, dist::ReduceOp op) {
+  if (Transport* carrier = begin_transfer(tensor)) carrier->all_reduce(tensor, op);
+}
+
+void Group::start_broadcast(const Tensor& tensor, int src) {
+  if (Transport* carrier = begin_transfer(tensor)) carrier->broadcast(tensor, src);
+}
+
+void Group::start_all_gather(const Tensor& out, const Tensor& in) {
+  if (Transport* carrier = begin_transfer(in)) carrier->all_gather(out, in);
+}
+
+void Group::start_reduce_scatter(const Tensor& out, const Tensor& in, dist::ReduceOp op) {
+  if (Transport* carrier = begin_transfer(in)) carrier->reduce_scatter(out, in, op);
+}
+
+void Group::join() {
+  if (cpu_ != nullptr) cpu_->join();
+  if (gpu_ != nullptr) gpu_->join();
+}
+
+void Group::check() const { channel_->check(); }
+
+void Group::fail_waiting(const std::string& during) { channel_->investigate(during); }
+
+void Group::abandon(const std::string& why, std::optional<int> culprit) noexcept {
+  const int who = culprit.value_or(rank());
+  channel_->condemn(concat("rank ", who, " gave up in the middle of a collective call: ", why), who);
+  if (cpu_ != nullptr) cpu_->drain();
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <lockstep/core/autograd/reducer.h>
+#include <lockstep/dist/transport/transport.h>
+
+namespace lockstep::detail {
+
+class Channel;
+class CpuTransport;
+struct Job;
+
+/// What a `dist::ProcessGroup` refers to. With one rank, every method works and nothing is sent.
+class Group {
+ public:
+  /// Collective.
+  explicit Group(const Job& job);
+  ~Group();
+
+  int rank() const;
+  int world_size() const;
+  int local_rank() const;
+  dist::Seconds timeout() const;
+
+  /// Collective, over the CPU channel: every rank's payload, by rank. If the ranks' actions differ, all throw
+  /// `MismatchError`, which quotes each. `action` completes "rank 1 called ...".
+  std::vector<std::string> agree(const std::string& action, const std::string& payload = {},
+                                 std::optional<dist::Seconds> timeout = {});
+
+  /// The first call for a GPU is collective.
+  Transport& transport(Device device);
+  /// Refuses a second GPU: ranks could not tell whether they mean the same communicator.
+  void check_device(const char* op, Device device) const;
+  /// Start work on the tensor's transport, and count its bytes.
+  void start_all_reduce(const Tensor& tensor, dist::ReduceOp op = dist::ReduceOp::Sum);
+  void start_broadcast(const Tensor& tensor, int src);
+  void start_all_gather(const Tensor& out, const Tensor& in);
+  void start_reduce_scatter(const Tensor& out, const Tensor& in, dist::ReduceOp op);
+  /// `Transport::join` on every transport.
+  void join();
+  int64_t bytes_communicated() const { return bytes_; }
+
+  /// Throws `CommunicationError` if the group is known to be broken. Cheap, and safe from any thread.
+  void check() const;
+  /// For a transport whose wait ran out or whose peer failed: finds out which rank is at fault, breaks the
+  /// group and throws. `during` completes "... during ...". Safe from any thread.
+  [[noreturn]] void fail_waiting(const std::string& during);
+  /// Breaks the group because a rank, by default this one, cannot finish what it agreed to, and tells the
+  /// others why. Returns once no started CPU work touches its tensors any more.
+  void abandon(const std::string& why, std::optional<int> culprit = {}) noexcept;
+
+  /// Serves every `DataParallel` of the group.
+  std::weak_ptr<Reducer> reducer;
+
+ private:
+  /// Counts a call, and returns who carries it, or null if there is nothing to carry.
+  Transport* begin_transfer(const Tensor& in);
+
+  std::unique_ptr<Channel> channel_;
+  std::unique_ptr<CpuTransport> cpu_;  ///< null on one rank
+  std::unique_ptr<Transport> gpu_;
+  Device gpu_device_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace lockstep::detail

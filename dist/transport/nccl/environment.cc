@@ -1,0 +1,43 @@
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+
+#include <lockstep/dist/transport/nccl/environment.h>
+
+namespace lockstep::detail {
+namespace {
+
+std::string variable(const std::string& name) {
+  const char* value = std::getenv(name.c_str());
+  return value == nullptr ? "" : value;
+}
+
+// What NCCL will use: the variable, or else the first line NAME=VALUE in the user's file or the system's.
+std::string setting(const std::string& name) {
+  if (std::string value = variable(name); !value.empty()) return value;
+  const std::string named_file = variable("NCCL_CONF_FILE");
+  for (const std::string& path :
+       {named_file.empty() ? variable("HOME") + "/.nccl.conf" : named_file, std::string("/etc/nccl.conf")}) {
+    std::ifstream file(path);
+    for (std::string line; std::getline(file, line);) {
+      if (line.starts_with(name + '=')) return line.substr(name.size() + 1);
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+std::string prepare_nccl_environment() {
+  if (const std::string blocking = setting("NCCL_COMM_BLOCKING"); !blocking.empty() && blocking != "0")
+    return "NCCL_COMM_BLOCKING is set, and with it a dead rank would hang the others; unset it";
+  if (!setting("NCCL_COMM_ID").empty())
+    return "NCCL_COMM_ID is set, but each communicator needs an id of its own; unset it";
+  // With NVLS an NVSwitch does the sums, in an order that differs between runs, so a resumed run would not
+  // have the unbroken run's bits.
+  if (setting("NCCL_NVLS_ENABLE").empty() && strcasestr(setting("NCCL_ALGO").c_str(), "nvls") == nullptr)
+    setenv("NCCL_NVLS_ENABLE", "0", 1);
+  return {};
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,104 @@
+#pragma once
+
+// The arithmetic of the update's two passes, for both backends.
+
+#include <cmath>
+
+#include <lockstep/kernels/calls/update.h>
+#include <lockstep/kernels/math/element.h>
+
+namespace lockstep::kernels {
+
+/// A sum of squares that no finite input overflows. Any float's square fits a double; huge doubles are
+/// summed apart, scaled down.
+struct SumOfSquares {
+  double ordinary;
+  double huge;
+
+  LOCKSTEP_HD void add(float x) { ordinary += double{x} * double{x}; }
+
+  LOCKSTEP_HD void add(double x) {
+    const bool is_huge = std::fabs(x) > 0x1p480;
+    const double scaled = is_huge ? x * 0x1p-600 : x;
+    huge += is_huge ? scaled * scaled : 0;
+    ordinary += is_huge ? 0 : scaled * scaled;
+  }
+
+  LOCKSTEP_HD friend SumOfSquares operator+(SumOfSquares a, SumOfSquares b) {
+    return {a.ordinary + b.ordinary, a.huge + b.huge};
+  }
+
+  LOCKSTEP_HD double root() const {
+    return huge == 0 ? std::sqrt(ordinary) : 0x1p600 * std::sqrt(huge + ordinary * 0x1p-600 * 0x1p-600);
+  }
+};
+
+/// What an incoming gradient is multiplied by. A negative weight poisons it, which skips the step.
+template <class T>
+LOCKSTEP_HD T accumulation_factor(const Accumulate& call) {
+  const double weight = call.weight != nullptr ? *call.weight : 1.0;
+  return static_cast<T>(weight < 0 ? NAN : weight / (call.scale != nullptr ? *call.scale : 1.0F));
+}
+
+template <class T>
+LOCKSTEP_HD T weighted(T incoming, T factor) {
+  return factor == 0 ? 0 : incoming * factor;
+}
+
+/// The factor that makes a slot's buffer the true gradient; 0 if its total weight is 0.
+LOCKSTEP_HD double true_gradient_factor(const Slot& slot) {
+  const double total = slot.total_weight != nullptr ? *slot.total_weight : 1.0;
+  return total == 0 ? 0 : 1 / total;
+}
+
+struct Chunk {
+  int64_t slot;
+  int64_t begin;
+  int64_t size;
+};
+
+/// The row of a table that piece `number` belongs to, given the number of each row's `first` piece.
+template <class Row>
+LOCKSTEP_HD int64_t find_owner(const Row* rows, int64_t size, int64_t Row::* first, int64_t number) {
+  int64_t low = 0;
+  for (int64_t high = size; high - low > 1;) {
+    const int64_t middle = (low + high) / 2;
+    if (rows[middle].*first <= number) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+LOCKSTEP_HD Chunk find_chunk(const SlotTable& table, int64_t chunk) {
+  const int64_t slot = find_owner(table.slots, table.size, &Slot::first_chunk, chunk);
+  const int64_t begin = (chunk - table.slots[slot].first_chunk) * kChunk;
+  const int64_t rest = table.slots[slot].numel - begin;
+  return {slot, begin, rest < kChunk ? rest : kChunk};
+}
+
+template <class T>
+LOCKSTEP_HD Coefficients<T> narrow(const Coefficients<double>& c) {
+  return {c.active,   c.nesterov, T(c.grad_factor), T(c.l2),        T(c.shrink),          T(c.keep1),
+          T(c.take1), T(c.keep2), T(c.take2),       T(c.step_size), T(c.root_correction), T(c.eps)};
+}
+
+/// Updates one element. Adam has two moments, SGD with momentum one, and plain SGD none.
+template <int Moments, class T>
+LOCKSTEP_HD void update_element(const Coefficients<T>& c, T grad, T& weight, T& first, T& second) {
+  const T g = grad * c.grad_factor + weighted(weight, c.l2);  // a weight may be a mask of -inf
+  if constexpr (Moments == 2) {
+    first = c.keep1 * first + c.take1 * g;
+    second = c.keep2 * second + c.take2 * g * g;
+    weight = c.shrink * weight - c.step_size * first / (std::sqrt(second) * c.root_correction + c.eps);
+  } else if constexpr (Moments == 1) {
+    first = c.keep1 * first + c.take1 * g;
+    weight -= c.step_size * (c.nesterov ? g + c.keep1 * first : first);
+  } else {
+    weight -= c.step_size * g;
+  }
+}
+
+}  // namespace lockstep::kernels

@@ -1,0 +1,107 @@
+#include <atomic>
+#include <utility>
+#include <vector>
+
+#include <lockstep/kernels/cuda/runtime/check.h>
+#include <lockstep/kernels/cuda/runtime/per_device.h>
+#include <lockstep/kernels/cuda/runtime/stream.h>
+#include <lockstep/kernels/cuda/runtime/watch.h>
+#include <lockstep/kernels/runtime/capture.h>
+
+namespace lockstep::kernels::cuda {
+namespace {
+
+std::atomic<uintptr_t> streams_made = 0;
+thread_local StreamGuard* innermost_guard = nullptr;
+
+void make_current(Device device) { check(cudaSetDevice(device.index()), "cudaSetDevice"); }
+
+// Events are reused and never destroyed: cudaEventDestroy takes a lock of the driver's, which a thread that
+// is stuck behind a dead collective may hold. A wait that was queued for an event is not affected by its
+// reuse.
+class SpareEvents {
+ public:
+  explicit SpareEvents(Device /*device*/) {}
+
+  // The device must be current.
+  cudaEvent_t take() {
+    cudaEvent_t event = nullptr;
+    if (const std::lock_guard lock(mutex_); !events_.empty()) {
+      event = events_.back();
+      events_.pop_back();
+      return event;
+    }
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreateWithFlags");
+    return event;
+  }
+
+  void give_back(cudaEvent_t event) {
+    const std::lock_guard lock(mutex_);
+    events_.push_back(event);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<cudaEvent_t> events_;
+};
+
+}  // namespace
+
+Stream::Stream(Device device) : device_(device), id_(++streams_made) {
+  make_current(device);
+  check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device.index()),
+        "cudaDeviceGetAttribute");
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
+  handle_.reset(stream, cudaStreamDestroy);
+}
+
+void Stream::wait(const Event& event) const {
+  check(cudaStreamWaitEvent(handle(), event.handle(), cudaEventWaitDefault), "cudaStreamWaitEvent");
+}
+
+void Stream::synchronize() const { Event(*this).synchronize(); }
+
+Event::Event(const Stream& stream) : handle_(nullptr, Recycle{stream.device()}) {
+  make_current(device());
+  handle_.reset(per_device<SpareEvents>(device()).take());
+  check(cudaEventRecord(handle(), stream.handle()), "cudaEventRecord");
+}
+
+void Event::Recycle::operator()(cudaEvent_t event) const { per_device<SpareEvents>(device).give_back(event); }
+
+bool Event::done() const {
+  const cudaError_t status = cudaEventQuery(handle());
+  if (status == cudaErrorNotReady) {
+    cudaGetLastError();  // not a failure, but it may have been recorded as one
+    return false;
+  }
+  check(status, "cudaEventQuery");
+  return true;
+}
+
+void Event::synchronize() const {
+  if (is_watched(device())) {
+    for (const Backoff backoff; !done() && poll_watchers(device());) backoff.rest();
+  }
+  check(cudaEventSynchronize(handle()), "cudaEventSynchronize");
+  poll_watchers(device());  // giving up on work also lets the event pass
+}
+
+StreamGuard::StreamGuard(Stream stream)
+    : stream_(std::move(stream)), outer_(std::exchange(innermost_guard, this)) {}
+
+StreamGuard::~StreamGuard() { innermost_guard = outer_; }
+
+Stream& activate(Device device) {
+  if (current_capture != nullptr && current_capture->device() != device)
+    detail::fail("CudaGraph: the graph is for ", current_capture->device(), ", but its function uses ",
+                 device);
+  make_current(device);
+  for (StreamGuard* guard = innermost_guard; guard != nullptr; guard = guard->outer_) {
+    if (guard->stream_.device() == device) return guard->stream_;
+  }
+  return per_device<Stream>(device);
+}
+
+}  // namespace lockstep::kernels::cuda

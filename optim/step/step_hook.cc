@@ -1,0 +1,78 @@
+#include <algorithm>
+
+#include <lockstep/core/autograd/replay_hooks.h>
+#include <lockstep/optim/step/step_hook.h>
+
+namespace lockstep::detail {
+
+using kernels::Hyperparameters;
+
+RecordedSteps* RecordedSteps::of(OptimizerImpl& optimizer) {
+  if (current_recording == nullptr) return nullptr;
+  return &current_recording->part<RecordedSteps>(optimizer.lifeline_, optimizer,
+                                                 current_recording->capture());
+}
+
+RecordedSteps::RecordedSteps(OptimizerImpl& optimizer, kernels::Capture& capture)
+    : optimizer_(optimizer),
+      device_(capture.device()),
+      sent_(optimizer.groups_),
+      table_(static_cast<Hyperparameters*>(capture.constant(sent_.data(), std::span(sent_).size_bytes()))) {
+  for (const Tensor* tensor : state()) state_before_.push_back(*tensor);
+}
+
+std::vector<Tensor*> RecordedSteps::state() const {
+  std::vector<Tensor*> tensors{&optimizer_.steps_, &optimizer_.status_};
+  for (OptimizerImpl::Parameter& parameter : optimizer_.parameters_) {
+    for (Tensor& moment : parameter.moments) tensors.push_back(&moment);
+  }
+  return tensors;
+}
+
+void RecordedSteps::begin_step() {
+  for (Leaf* leaf : optimizer_.leaves_) {
+    if (leaf->has_grad && leaf->device != device_) {
+      fail("step: ", leaf->describe("a parameter"), " is on ", leaf->device,
+           ", but the CudaGraph that is being captured is for ", device_);
+    }
+    note_leaf(*leaf, LeafUse::Gradient);
+  }
+  if (!transaction_.empty()) earlier_statuses_.push_back(optimizer_.status_.clone());
+}
+
+void RecordedSteps::end_step(std::span<OptimizerImpl* const> transaction) {
+  transaction_.assign(transaction.begin(), transaction.end());
+}
+
+void RecordedSteps::finish() {
+  made_state_ = !std::ranges::equal(
+      state(), state_before_, [](const Tensor* now, const Tensor& before) { return now->is_same(before); });
+}
+
+void RecordedSteps::undo() {
+  auto before = state_before_.begin();
+  for (Tensor* tensor : state()) *tensor = *before++;
+}
+
+// Each replay would start from fresh moments.
+std::string RecordedSteps::change() const { return made_state_ ? "an optimizer's state was set up" : ""; }
+
+void RecordedSteps::before_replay() {
+  if (sent_ == optimizer_.groups_) return;
+  kernels::runtime(device_).write(table_, optimizer_.groups_.data(), std::span(sent_).size_bytes());
+  sent_ = optimizer_.groups_;
+}
+
+void RecordedSteps::after_launch() {
+  state_before_.clear();
+  if (transaction_.empty()) return;
+  for (const Tensor& status : earlier_statuses_) optimizer_.start_report(status);
+  optimizer_.start_report(optimizer_.status_);
+}
+
+// Never for a step of this launch, however many it has.
+void RecordedSteps::poll() {
+  OptimizerImpl::check_reports(transaction_, OptimizerImpl::kReportLag + earlier_statuses_.size());
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,151 @@
+#include <algorithm>
+
+#include <lockstep/core/autograd/engine.h>
+#include <lockstep/core/creation.h>
+#include <lockstep/kernels/runtime/fail.h>
+#include <lockstep/training/accelerator/accumulation_window.h>
+
+namespace lockstep::detail {
+namespace {
+
+/// Changes whenever a backward counts its weight, which it does just before it writes the first gradient.
+std::pair<const Tally*, uint64_t> progress_of(const Cohort& cohort) {
+  return {cohort.tally.get(), cohort.tally ? version(cohort.tally->total) : 0};
+}
+
+Tensor scalar_leaf(Device device) { return zeros({}, {.device = device}).requires_grad_(); }
+
+}  // namespace
+
+Window::Window(int64_t length, std::shared_ptr<LossScale> scale, Reducer* reducer)
+    : length_(length), scale_(std::move(scale)), reducer_(reducer) {}
+
+Window::~Window() {
+  if (!is_empty()) end();
+  for (const Member& member : members_) {
+    Leaf& leaf = *leaf_of(member.tensor);
+    if (leaf.cohort == cohort_) leaf.cohort = member.own_cohort;
+  }
+}
+
+void Window::add(const std::vector<Tensor>& parameters) {
+  for (const Tensor& parameter : parameters) {
+    if (leaves_.insert(leaf_of(parameter)).second) members_.push_back({parameter, nullptr});
+  }
+}
+
+/// At the start of each window, because an optimizer made since then has put them in a cohort of its own.
+void Window::join_cohort() {
+  for (Member& member : members_) {
+    Leaf& leaf = *leaf_of(member.tensor);
+    if (leaf.cohort != cohort_) member.own_cohort = std::exchange(leaf.cohort, cohort_);
+  }
+}
+
+/// Breadth first, since the last layer's parameters are nearly always within a few nodes of the loss.
+bool Window::reaches_member(const Tensor& loss, const std::vector<Tensor>& inputs) const {
+  if (!loss.requires_grad()) return false;
+  std::vector<const Node*> nodes{loss.impl().node.get()};
+  std::unordered_set<const Node*> seen;
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (nodes[i]->kind == Node::Kind::Leaf) {
+      const auto* leaf = static_cast<const Leaf*>(nodes[i]);
+      const auto is_it = [&](const Tensor& input) { return leaf_of(input) == leaf; };
+      if (leaves_.contains(leaf) && leaf->trainable() &&
+          (inputs.empty() || std::ranges::any_of(inputs, is_it)))
+        return true;
+    } else if (nodes[i]->kind == Node::Kind::Op) {
+      for (const auto& input : static_cast<const OpNode*>(nodes[i])->inputs) {
+        if (input && seen.insert(input.get()).second) nodes.push_back(input.get());
+      }
+    }
+  }
+  return false;
+}
+
+void Window::count_weight(const TensorOrScalar& weight, Device device) {
+  if (!stand_in_.defined()) stand_in_ = scalar_leaf(device);
+  leaf_of(stand_in_)->cohort = cohort_;
+  run_backward(stand_in_, {.weight = weight}, nullptr);
+}
+
+void Window::check_room() const {
+  if (spoiled_) {
+    fail(
+        "backward: an earlier backward of this window failed part of the way; call the accelerator's "
+        "zero_grad() to drop the window");
+  }
+  if (full_) {
+    fail("backward: the accumulation window is full after ", count_, count_ == 1 ? " call" : " calls",
+         "; call the accelerator's step() or zero_grad() first. For several losses of one micro-batch, make "
+         "one backward of their sum");
+  }
+  if (count_ > 0 && !cohort_->open) {
+    fail(
+        "backward: a gradient was cleared in mid-window, so the earlier micro-batches would be lost; leave "
+        "out the model's or optimizer's zero_grad(), since the accelerator's step() clears all gradients");
+  }
+}
+
+void Window::backward(const Tensor& loss, BackwardOptions options, bool is_last) {
+  check_room();
+  if (!loss.defined()) fail("backward: the loss is an undefined tensor");
+  if (count_ == 0) join_cohort();
+  if (!options.weight.defined()) options.weight = 1;
+  const bool fills = options.sync || is_last || count_ + 1 == length_;
+  // On one rank, a sync backward would join whichever other group the thread trains in.
+  options.sync = fills && reducer_ != nullptr;
+
+  const auto before = progress_of(*cohort_);
+  try {
+    // Such a micro-batch has items too, and its rank has to take part in the reduction like any other.
+    if (!reaches_member(loss, options.inputs))
+      count_weight(options.weight, members_.empty() ? loss.device() : members_.front().tensor.device());
+    if (!loss.requires_grad()) options.gradient = {};
+    run_backward(loss.requires_grad() ? loss : scalar_leaf(stand_in_.device()), options, scale_, reducer_);
+  } catch (...) {
+    spoiled_ = progress_of(*cohort_) != before;
+    throw;
+  }
+
+  ++count_;
+  full_ = fills;
+  const bool weightless = options.weight.is_scalar() && options.weight.real() == 0;
+  losses_ = std::max(losses_, loss.requires_grad() ? Losses::Differentiable
+                              : weightless         ? Losses::Weightless
+                                                   : Losses::Constant);
+}
+
+void Window::check_full(const char* op) const {
+  if (full_) return;
+  if (count_ == 0)
+    fail(op, ": there has been no backward through the accelerator since its last step or zero_grad()");
+  fail(op, ": the accumulation window has only ", count_, " of its ", length_,
+       " backward calls; wait for sync_gradients(), or end it early with backward(loss, {.sync = true})");
+}
+
+void Window::check_empty(const std::string& op) const {
+  if (is_empty()) return;
+  fail(op, ": this is in mid-window, after ", count_, " of ", length_,
+       " backward calls; call it after the accelerator's step() or zero_grad()");
+}
+
+void Window::check_differentiated() const {
+  std::string most(1, static_cast<char>(losses_));
+  if (reducer_ != nullptr) most = std::ranges::max(reducer_->agree("the accelerator's step", most));
+  if (most.front() != static_cast<char>(Losses::Constant)) return;
+  fail(
+      "step: no loss of this window required a gradient; they were computed under NoGrad, or only from "
+      "tensors that are frozen or detached");
+}
+
+void Window::end() {
+  for (const Member& member : members_) leaf_of(member.tensor)->clear_grad();
+  if (stand_in_.defined()) leaf_of(stand_in_)->clear_grad();
+  cohort_->open = false;
+  count_ = 0;
+  full_ = spoiled_ = false;
+  losses_ = Losses::Weightless;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,160 @@
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+
+#include <zlib.h>
+
+#include <lockstep/core/io/atomic_file.h>
+#include <lockstep/core/io/json_screen.h>
+#include <lockstep/training/accelerator/prepared.h>
+#include <lockstep/training/saves/manifest.h>
+
+namespace lockstep::detail {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr const char* kFormat = "lockstep-checkpoint";
+constexpr uint64_t kVersion = 1;
+constexpr uint64_t kMaxManifestSize = 16 << 20;
+constexpr const char* kExtension = ".safetensors";
+
+/// Over the compact form with sorted keys, so that white space and line endings do not matter.
+uint32_t checksum_of(const Json& content) {
+  const std::string text = content.dump();
+  FileDigest digest;
+  digest.add(text.data(), text.size());
+  return digest.crc32;
+}
+
+uint64_t size_of(const std::filesystem::path& file) {
+  std::error_code error;
+  const std::filesystem::file_status kind = status(file, error);
+  if (kind.type() == std::filesystem::file_type::not_found) throw DamagedSave(file, "is missing");
+  if (!error && !is_regular_file(kind)) throw DamagedSave(file, "is not a regular file");
+  const uint64_t size = error ? 0 : file_size(file, error);
+  if (error) throw DamagedSave(file, "cannot be read: " + error.message());
+  return size;
+}
+
+/// Passes the first `size` bytes to `take`, a piece at a time.
+void read_pieces(const std::filesystem::path& file, uint64_t size,
+                 const std::function<void(const char*, size_t)>& take) {
+  constexpr uint64_t kPiece = 1 << 18;
+  std::ifstream stream(file, std::ios::binary);
+  std::vector<char> piece(std::min(size, kPiece));
+  for (uint64_t done = 0; done < size; done += piece.size()) {
+    piece.resize(std::min(size - done, kPiece));
+    if (!stream.read(piece.data(), std::ssize(piece)))
+      throw DamagedSave(file,
+                        concat("cannot be read: ", stream.eof() ? "it ends early" : std::strerror(errno)));
+    take(piece.data(), piece.size());
+  }
+}
+
+Json parse(const std::filesystem::path& file) {
+  const uint64_t size = size_of(file);
+  if (size > kMaxManifestSize)
+    throw DamagedSave(file, concat("has ", size, " bytes, and the limit is ", kMaxManifestSize));
+  std::string text;
+  read_pieces(file, size, [&](const char* bytes, size_t count) { text.append(bytes, count); });
+  JsonScreen screen;
+  if (!Json::sax_parse(text, &screen)) throw DamagedSave(file, screen.problem());
+  return Json::parse(text);
+}
+
+/// The version comes before the checksum, which a later format may define differently.
+void check_envelope(const std::filesystem::path& file, Json& content) {
+  if (!content.is_object() || content["format"] != kFormat)
+    throw DamagedSave(file, "is not the manifest of a Lockstep checkpoint");
+  const Json version = content["version"];
+  if (!version.is_number_unsigned() || version == 0) throw DamagedSave(file, "has no valid format version");
+  if (version.get<uint64_t>() > kVersion) {
+    fail("load_state: '", file.string(), "' has format version ", version.get<uint64_t>(),
+         ", and this Lockstep reads up to version ", kVersion, "; use a newer release");
+  }
+  const Json checksum = content["crc32"];
+  content.erase("crc32");
+  if (checksum != checksum_of(content)) throw DamagedSave(file, "does not match its own checksum");
+}
+
+Manifest manifest_from(const std::filesystem::path& file, const Json& content) {
+  const auto number = [&](const Json& object, const char* key, uint64_t least, uint64_t most) {
+    const Json& value = object.at(key);
+    if (!value.is_number_unsigned() || value.get<uint64_t>() < least || value.get<uint64_t>() > most)
+      throw DamagedSave(file, concat("has an invalid ", key));
+    return value.get<int64_t>();
+  };
+  Manifest manifest{.world_size = number(content, "world_size", 1, INT32_MAX),
+                    .steps = number(content, "steps", 0, INT64_MAX / 2),
+                    .crc32 = checksum_of(content)};
+  content.at("objects").get_to(manifest.objects);
+  content.at("tied").get_to(manifest.tied);
+  content.at("frozen").get_to(manifest.frozen);
+  content.at("without_grad").get_to(manifest.without_grad);
+
+  // Files are only ever opened under names made here, never under those that the manifest lists.
+  const auto add_file = [&](const std::string& name) {
+    const Json& entry = content.at("files").at(name + kExtension);
+    manifest.files[name] = {.bytes = static_cast<uint64_t>(number(entry, "bytes", 0, INT64_MAX)),
+                            .crc32 = static_cast<uint32_t>(number(entry, "crc32", 0, UINT32_MAX))};
+  };
+  for (const auto& [name, kind] : manifest.objects) {
+    if (!is_valid_name(name)) throw DamagedSave(file, concat("has the invalid name ", Json(name).dump()));
+    if (kind != "generator") add_file(name);
+  }
+  add_file(kScalerFile);
+  for (int64_t rank = 0; rank < manifest.world_size; ++rank) add_file(rank_file(rank));
+  return manifest;
+}
+
+}  // namespace
+
+void FileDigest::add(const void* data, size_t size) {
+  bytes += size;
+  crc32 = static_cast<uint32_t>(crc32_z(crc32, static_cast<const Bytef*>(data), size));
+}
+
+void write_manifest(const Manifest& manifest, const std::filesystem::path& save) {
+  Json content = {{"format", kFormat},           {"version", kVersion},
+                  {"steps", manifest.steps},     {"world_size", manifest.world_size},
+                  {"objects", manifest.objects}, {"tied", manifest.tied},
+                  {"frozen", manifest.frozen},   {"without_grad", manifest.without_grad}};
+  for (const auto& [name, digest] : manifest.files)
+    content["files"][name + kExtension] = {{"bytes", digest.bytes}, {"crc32", digest.crc32}};
+  std::string text;
+  try {
+    const uint32_t checksum = checksum_of(content);
+    content["crc32"] = checksum;
+    text = content.dump(2) + '\n';
+  } catch (const Json::type_error&) {
+    fail("save_state: the name of a module or parameter is not valid UTF-8");
+  }
+  if (text.size() > kMaxManifestSize)
+    fail("save_state: the manifest would have ", text.size(), " bytes, and the limit is ", kMaxManifestSize);
+  AtomicFile file("save_state", save / kManifestName);
+  file.write(text.data(), text.size());
+  file.commit();
+}
+
+Manifest read_manifest(const std::filesystem::path& save) {
+  const std::filesystem::path file = save / kManifestName;
+  Json content = parse(file);
+  check_envelope(file, content);
+  try {
+    return manifest_from(file, content);
+  } catch (const Json::exception& error) {
+    throw DamagedSave(file, concat("has a missing or invalid field: ", error.what()));
+  }
+}
+
+void verify(const std::filesystem::path& file, const FileDigest& expected) {
+  const uint64_t size = size_of(file);
+  if (size != expected.bytes)
+    throw DamagedSave(file, concat("has ", size, " bytes, but was written with ", expected.bytes));
+  FileDigest digest;
+  read_pieces(file, size, [&](const char* bytes, size_t count) { digest.add(bytes, count); });
+  if (digest.crc32 != expected.crc32) throw DamagedSave(file, "does not match its checksum");
+}
+
+}  // namespace lockstep::detail

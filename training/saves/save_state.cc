@@ -1,0 +1,140 @@
+#include <algorithm>
+#include <iostream>
+#include <sstream>
+
+#include <lockstep/core/io/safetensors.h>
+#include <lockstep/core/safetensors.h>
+#include <lockstep/core/tensor/modes.h>
+#include <lockstep/kernels/runtime/fail.h>
+#include <lockstep/training/accelerator/all_ranks.h>
+#include <lockstep/training/saves/restore.h>
+#include <lockstep/training/saves/save_folder.h>
+#include <lockstep/training/saves/save_state.h>
+
+namespace lockstep::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path file_in(const fs::path& save, const std::string& name) { return save / (name + ".safetensors"); }
+
+/// What all ranks must have prepared. Trackers may be on rank 0 alone.
+std::string describe(const Prepared& prepared) {
+  std::string text;
+  for (const auto& [name, object] : prepared) {
+    if (!std::holds_alternative<training::Tracker*>(object))
+      text += concat(text.empty() ? "" : ", ", kind_of(object), " '", name, "'");
+  }
+  return text.empty() ? "nothing" : text;
+}
+
+/// Returns the digests as text, for rank 0.
+std::string write_files(const Snapshot& snapshot, const fs::path& draft) {
+  if (std::error_code ignored; !is_directory(draft, ignored)) {
+    fail("save_state: cannot see '", draft.string(),
+         "', which rank 0 has made; all ranks need the same folder, on a file system that they share");
+  }
+  std::string digests;
+  for (const auto& [name, tensors] : snapshot.files) {
+    FileDigest digest;
+    write_safetensors("save_state", tensors, file_in(draft, name), {},
+                      [&](const void* bytes, size_t size) { digest.add(bytes, size); });
+    digests += concat(name, ' ', std::to_string(digest.bytes), ' ', std::to_string(digest.crc32), '\n');
+  }
+  return digests;
+}
+
+void add_digests(Manifest& manifest, const std::string& digests) {
+  std::istringstream lines(digests);
+  FileDigest digest;
+  for (std::string name; lines >> name >> digest.bytes >> digest.crc32;) manifest.files[name] = digest;
+}
+
+/// Reads the files that this rank needs. A rank that the save did not have gets those of rank 0.
+Snapshot read_files(const fs::path& save, int rank) {
+  Snapshot snapshot{.manifest = read_manifest(save)};
+  const std::string own = rank_file(rank < snapshot.manifest.world_size ? rank : 0);
+  for (const auto& [name, digest] : snapshot.manifest.files) {
+    if (!snapshot.manifest.objects.contains(name) && name != kScalerFile && name != own) continue;
+    verify(file_in(save, name), digest);
+    snapshot.files[name] = load_safetensors(file_in(save, name));
+  }
+  return snapshot;
+}
+
+/// As rank 0 sees them.
+std::vector<fs::path> agree_on_saves(const char* op, const dist::ProcessGroup& group, const fs::path& folder,
+                                     bool report) {
+  std::istringstream lines(gather_together(group, op, [&] {
+                             std::string names;
+                             if (group.rank() != 0) return names;
+                             for (const std::string& name : find_saves(op, folder, report))
+                               names += name + '\n';
+                             return names;
+                           }).front());
+  std::vector<fs::path> saves;
+  for (std::string name; std::getline(lines, name);) saves.push_back(name.empty() ? folder : folder / name);
+  return saves;
+}
+
+}  // namespace
+
+fs::path save_run(const Run& run, const fs::path& folder, int64_t keep) {
+  const auto modes = plain_modes();
+  const bool is_first = run.group.rank() == 0;
+  Snapshot snapshot;
+  run_together(run.group, concat("save_state at step ", run.steps, " of ", describe(run.prepared)),
+               [&] { snapshot = take_snapshot(run); });
+  const std::string name =
+      gather_together(run.group, "save_state", [&] { return is_first ? begin_save(folder) : ""; }).front();
+  const fs::path draft = draft_path(folder, name);
+  try {
+    for (const std::string& digests :
+         gather_together(run.group, "save_state", [&] { return write_files(snapshot, draft); })) {
+      add_digests(snapshot.manifest, digests);
+    }
+    run_together(run.group, "save_state", [&] {
+      if (!is_first) return;
+      write_manifest(snapshot.manifest, draft);
+      publish_save(folder, name);
+      prune_saves(folder, keep);
+    });
+  } catch (...) {
+    if (is_first) discard_draft(folder, name);
+    throw;
+  }
+  return folder / name;
+}
+
+void load_run(const Run& run, const fs::path& folder) {
+  const auto modes = plain_modes();
+  const std::vector<fs::path> saves = agree_on_saves("load_state", run.group, folder, true);
+  if (saves.empty())
+    fail("load_state: there is no save in '", folder.string(), "'; has_state() tells whether there is one");
+
+  std::string all_damage;
+  for (size_t i = 0; i < saves.size(); ++i) {
+    Snapshot snapshot;
+    const std::vector<std::string> reports =
+        gather_together(run.group, "load_state of " + describe(run.prepared), [&]() -> std::string {
+          try {
+            snapshot = read_files(saves[i], run.group.rank());
+            return {};
+          } catch (const DamagedSave& damage) {
+            return damage.what() + (run.group.rank() == 0 ? "" : concat(" on rank ", run.group.rank()));
+          }
+        });
+    const auto damage = std::ranges::find_if_not(reports, &std::string::empty);
+    if (damage == reports.end()) return restore(run, std::move(snapshot), saves[i]);
+    all_damage += (all_damage.empty() ? "" : "; ") + *damage;
+    if (run.group.rank() == 0 && i + 1 < saves.size())
+      std::cerr << concat("lockstep: ", *damage, "; trying '", saves[i + 1].string(), "' instead\n");
+  }
+  fail("load_state: there is no intact save in '", folder.string(), "': ", all_damage);
+}
+
+bool has_save(const dist::ProcessGroup& group, const fs::path& folder) {
+  return !agree_on_saves("has_state", group, folder, false).empty();
+}
+
+}  // namespace lockstep::detail

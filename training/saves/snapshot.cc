@@ -1,0 +1,148 @@
+#include <charconv>
+
+#include <lockstep/data/loading/loader.h>
+#include <lockstep/kernels/runtime/fail.h>
+#include <lockstep/optim/step/optimizer_impl.h>
+#include <lockstep/training/saves/snapshot.h>
+
+namespace lockstep::detail {
+namespace {
+
+class SnapshotBuilder {
+ public:
+  explicit SnapshotBuilder(const Run& run) : run_(run), tensors_(run.prepared) {}
+
+  Snapshot build() && {
+    snapshot_.manifest.world_size = run_.group.world_size();
+    snapshot_.manifest.steps = run_.steps;
+    run_.logs.flush();
+    add_shared(kScalerFile, run_.scaler.state_dict());
+    add(kRandomName, &run_.random);
+    for (const auto& [name, object] : run_.prepared) {
+      snapshot_.manifest.objects[name] = kind_of(object);
+      std::visit([&, &name = name](const auto& held) { add(name, held); }, object);
+    }
+    add_model_tensors();
+    return std::move(snapshot_);
+  }
+
+ private:
+  void add_shared(const std::string& name, StateDict state) {
+    if (run_.group.rank() == 0) snapshot_.files[name].merge(state);
+  }
+
+  void add_tensor(const std::string& name, const std::string& key, const Tensor& tensor, bool per_rank) {
+    if (!per_rank) return add_shared(name, {{key, tensor}});
+    snapshot_.files[rank_file(run_.group.rank())][concat(name, '/', key)] = tensor;
+  }
+
+  void add_model_tensors() {
+    for (const auto& [full_name, entry] : tensors_.entries()) {
+      if (entry.leaf != nullptr && entry.leaf->frozen) snapshot_.manifest.frozen.insert(full_name);
+      if (entry.leaf != nullptr && !entry.leaf->requires_grad)
+        snapshot_.manifest.without_grad.insert(full_name);
+      if (entry.first_name != full_name) {
+        snapshot_.manifest.tied[full_name] = entry.first_name;
+        continue;
+      }
+      const auto [name, key] = split_name(full_name);
+      add_tensor(name, key, entry.tensor, entry.leaf != nullptr && entry.leaf->local);
+    }
+  }
+
+  void add(const std::string& name, nn::Module* model) {
+    add_shared(name, {});
+    for (const auto& [path, flag] : frozen_flags(*model)) {
+      if (*flag) snapshot_.manifest.frozen.insert(concat(name, '/', path));
+    }
+  }
+
+  /// "3.exp_avg" becomes "<name of parameter 3>/exp_avg".
+  void add(const std::string& name, optim::Optimizer* optimizer) {
+    OptimizerImpl& impl = impl_of(*optimizer);
+    const std::vector<Tensor> parameters = impl.parameters();
+    const std::vector<std::string> names = tensors_.names_of(parameters);
+    const auto add_of_parameter = [&](size_t i, const std::string& key, const Tensor& tensor) {
+      add_tensor(name, concat(names[i], '/', key), tensor, leaf_of(parameters[i])->local);
+    };
+    for (const auto& [key, tensor] : impl.shared_state()) {
+      size_t i = 0;
+      const auto [dot, error] = std::from_chars(key.data(), key.data() + key.size(), i);
+      error == std::errc() ? add_of_parameter(i, dot + 1, tensor) : add_shared(name, {{key, tensor}});
+    }
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      add_of_parameter(i, kGroupKey, tensor(impl.group_of(i)));
+      if (names[i].starts_with(kUnpreparedPrefix)) add_of_parameter(i, kValueKey, parameters[i].detach());
+    }
+  }
+
+  void add(const std::string& name, data::DataLoader* loader) {
+    const bool per_rank = run_.group.rank() != 0 && !is_sharded(*loader);
+    for (const auto& [key, tensor] : loader->state_dict()) add_tensor(name, key, tensor, per_rank);
+  }
+
+  void add(const std::string& name, training::Tracker* tracker) {
+    if (run_.group.rank() == 0) add_shared(name, tracker->state_dict());
+  }
+
+  void add(const std::string& name, Generator* generator) {
+    for (const auto& [key, tensor] : generator->state_dict()) add_tensor(name, key, tensor, true);
+  }
+
+  void add(const std::string& name, Tensor* tensor) {
+    add_shared(name, {});
+    if (!tensor->defined()) return;
+    const Leaf* leaf = leaf_of(*tensor);
+    add_tensor(name, kValueKey, *tensor, leaf != nullptr && leaf->local);
+  }
+
+  void add(const std::string& name, const CustomState& state) { add_shared(name, state.save()); }
+
+  const Run& run_;
+  const ModelTensors tensors_;
+  Snapshot snapshot_;
+};
+
+}  // namespace
+
+ModelTensors::Identity ModelTensors::identity_of(const Tensor& tensor) {
+  std::vector<int64_t> layout(tensor.shape().begin(), tensor.shape().end());
+  layout.insert(layout.end(), tensor.strides().begin(), tensor.strides().end());
+  return {tensor.impl().storage.get(), data(tensor), tensor.dtype(), layout};
+}
+
+ModelTensors::ModelTensors(const Prepared& prepared) {
+  std::map<Identity, Leaf*> leaves;
+  for_each_prepared<nn::Module>(prepared, [&](const std::string& name, const nn::Module& model) {
+    for (const Tensor& parameter : model.parameters()) leaves[identity_of(parameter)] = leaf_of(parameter);
+    for (const auto& [key, tensor] : model.state_dict()) entries_[concat(name, '/', key)].tensor = tensor;
+  });
+  for (auto& [name, entry] : entries_) {
+    const Identity identity = identity_of(entry.tensor);
+    entry.first_name = first_names_.emplace(identity, name).first->second;
+    entry.leaf = leaves[identity];
+  }
+}
+
+std::vector<std::string> ModelTensors::names_of(const std::vector<Tensor>& parameters) const {
+  std::vector<std::string> names;
+  names.reserve(parameters.size());
+  int64_t unprepared = 0;
+  for (const Tensor& parameter : parameters) {
+    const auto found = first_names_.find(identity_of(parameter));
+    names.push_back(
+        found != first_names_.end()
+            ? found->second
+            : concat(kUnpreparedPrefix, unprepared++, parameter.name().empty() ? "" : ".", parameter.name()));
+  }
+  return names;
+}
+
+std::pair<std::string, std::string> split_name(const std::string& name) {
+  const size_t slash = name.find('/');
+  return {name.substr(0, slash), slash == std::string::npos ? "" : name.substr(slash + 1)};
+}
+
+Snapshot take_snapshot(const Run& run) { return SnapshotBuilder(run).build(); }
+
+}  // namespace lockstep::detail

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <tuple>
+
+#include <lockstep/training/accelerator/prepared.h>
+#include <lockstep/training/saves/manifest.h>
+#include <lockstep/training/tracking/log_queue.h>
+
+namespace lockstep::detail {
+
+struct Leaf;
+
+/// All of an accelerator that a checkpoint concerns.
+struct Run {
+  const dist::ProcessGroup& group;
+  Device device;
+  const Prepared& prepared;
+  int64_t& steps;
+  amp::GradScaler& scaler;
+  Generator& random;
+  LogQueue& logs;
+};
+
+/// The part of a save that one rank writes or reads.
+struct Snapshot {
+  Manifest manifest = {};
+  std::map<std::string, StateDict> files = {};
+};
+
+/// In a rank's file, the name of the accelerator's own generator.
+inline constexpr const char* kRandomName = "_random";
+/// Starts the name of a parameter that belongs to no prepared model. Its optimizer saves it as `kValueKey`.
+inline constexpr std::string_view kUnpreparedPrefix = "_unprepared/";
+inline constexpr const char* kValueKey = "value";
+/// An optimizer's rates are saved by group, so each parameter's group is saved too.
+inline constexpr const char* kGroupKey = "group";
+
+/// The tensors of the prepared models, each named "<model>/<key>". A tied one has several names.
+class ModelTensors {
+ public:
+  struct Entry {
+    Tensor tensor;
+    std::string first_name;  ///< in sorted order, which is what it is stored under
+    Leaf* leaf = nullptr;    ///< null for a buffer
+  };
+
+  explicit ModelTensors(const Prepared& prepared);
+
+  const std::map<std::string, Entry>& entries() const { return entries_; }
+  /// Of an optimizer's parameters, in order.
+  std::vector<std::string> names_of(const std::vector<Tensor>& parameters) const;
+
+ private:
+  using Identity = std::tuple<const void*, const void*, DType, std::vector<int64_t>>;
+  static Identity identity_of(const Tensor& tensor);
+
+  std::map<std::string, Entry> entries_;
+  std::map<Identity, std::string> first_names_;
+};
+
+/// "a/b/c" as {"a", "b/c"}.
+std::pair<std::string, std::string> split_name(const std::string& name);
+
+/// What this rank has to write. It shares the memory of models and optimizers, and copies none of it.
+Snapshot take_snapshot(const Run& run);
+
+}  // namespace lockstep::detail

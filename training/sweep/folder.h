@@ -1,0 +1,41 @@
+#pragma once
+
+#include <lockstep/training/sweep/config.h>
+
+namespace lockstep::detail {
+
+/// A line of trials.jsonl, without its end. Ranks send trials to each other in this form too.
+std::string to_line(const training::TrialResult& result);
+/// Nothing if the line is damaged. `folder` is the sweep's.
+std::optional<training::TrialResult> from_line(std::string_view line, const std::filesystem::path& folder);
+
+/// A sweep's folder, locked against other sweeps: sweep-info.json says what is swept, trials.jsonl has a line
+/// for each trial that has ended, and each trial has a folder.
+class SweepFolder {
+ public:
+  /// Creates it, or reads the trials that it has. One that belongs to another sweep is refused untouched.
+  SweepFolder(std::filesystem::path path, const SweepConfig& sweep, const training::SweepOptions& options);
+
+  const std::vector<training::TrialResult>& results() const { return results_; }
+  /// Empties the folder of the next trial, in which an interrupted attempt may have left files.
+  void clear_next() const;
+  /// Returns once the line is on disk.
+  void append(const training::TrialResult& result);
+
+ private:
+  struct Closer {
+    void operator()(std::FILE* file) const { std::fclose(file); }
+  };
+
+  [[noreturn]] void refuse(const std::string& reason) const;
+  void check(bool succeeded, const char* name) const;
+  void claim(const SweepConfig& sweep, const training::SweepOptions& options) const;
+  void load(const SweepConfig& sweep);
+  void write(const std::string& text);
+
+  std::filesystem::path path_;
+  std::unique_ptr<std::FILE, Closer> trials_;
+  std::vector<training::TrialResult> results_;
+};
+
+}  // namespace lockstep::detail
