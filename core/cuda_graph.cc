@@ -57,11 +57,11 @@ std::unique_ptr<kernels::Capture> begin_capture(Device device) {
 
 struct Captured {
   Captured(Device device, Signature given, Tensors own_inputs)
-      : signature(std::move(given)), inputs(std::move(own_inputs)), recording(begin_capture(device)) {}
+      : signature(std::move(given)), inputs(std::move(own_inputs)), step(begin_capture(device)) {}
 
   Signature signature;
   Tensors inputs;
-  Recording recording;
+  CapturedStep step;
   Tensors outputs;
   std::weak_ptr<GeneratorImpl> last_generator;  ///< `Accelerator::autocast` may leave the thread another
   bool replayed = false;
@@ -83,12 +83,12 @@ class CudaGraphImpl {
       fail("CudaGraph: input ", i, " requires a gradient, which cannot flow out of a graph; detach() it");
     }
     // An outer capture, a checkpoint, a profiler and a search for NaN each have to see the ops.
-    if (current_recording != nullptr || current_tape != nullptr || kernels::current_tracer != nullptr ||
+    if (step_in_capture != nullptr || current_observer != nullptr || kernels::current_tracer != nullptr ||
         detecting_anomalies)
       return run_eagerly(inputs);
 
     const Signature signature(device_, inputs);
-    if (captured_ && !captured_->recording.change().empty()) discard();
+    if (captured_ && !captured_->step.change().empty()) discard();
     if (captured_ && captured_->signature == signature) return replay(inputs);
     // One odd call, such as an epoch's last batch, does not cost the capture.
     const int64_t alike = previous_ == signature ? warm_ups_ : 0;
@@ -139,7 +139,7 @@ class CudaGraphImpl {
 
   Tensors capture(const Signature& signature, const Tensors& inputs) {
     auto captured = std::make_unique<Captured>(device_, signature, cloned(placed(inputs)));
-    Recording& recording = captured->recording;
+    CapturedStep& step = captured->step;
     std::exception_ptr thrown;
     try {
       captured->outputs = run(captured->inputs);
@@ -149,20 +149,20 @@ class CudaGraphImpl {
     // After an exception too: the host has counted what was recorded so far, so the device must catch up.
     const std::string nothing_done = "CudaGraph: the capture failed, and none of this call's work was done: ";
     try {
-      recording.finish();
+      step.finish();
     } catch (const OutOfMemoryError& error) {
       throw OutOfMemoryError(nothing_done + error.what());
     } catch (const Error& error) {
       fail(nothing_done, error.what());
     }
     if (thrown) std::rethrow_exception(thrown);
-    if (const std::string open = recording.left_open(); !open.empty())
+    if (const std::string open = step.left_open(); !open.empty())
       fail("CudaGraph: a capture must cover whole steps, but ", open);
 
     Tensors outputs = cloned(captured->outputs);
     captured->last_generator = current_generator();
     // Once, this may be state that the function sets up. Twice, it is what every call does.
-    if (const std::string change = recording.change(); !change.empty()) {
+    if (const std::string change = step.change(); !change.empty()) {
       if (!std::exchange(undid_itself_, true)) return outputs;
       fail("CudaGraph: the function cannot be replayed, because in each call ", change,
            "; keep what it updates on the GPU, write it in place (as in total.add_(x)), and leave modes and "
@@ -170,7 +170,7 @@ class CudaGraphImpl {
     }
     undid_itself_ = false;
     captured_ = std::move(captured);
-    captured_->recording.poll();
+    captured_->step.poll();
     return outputs;
   }
 
@@ -181,13 +181,13 @@ class CudaGraphImpl {
         if (inputs[i].defined()) captured_->inputs[i].copy_(inputs[i]);
       }
     }
-    captured_->recording.replay();
+    captured_->step.replay();
     if (auto generator = captured_->last_generator.lock()) current_generator() = std::move(generator);
     captured_->replayed = true;
     warm_ups_ = 0;
     ++replays_;
     Tensors outputs = cloned(captured_->outputs);
-    captured_->recording.poll();
+    captured_->step.poll();
     return outputs;
   }
 

@@ -10,13 +10,13 @@ namespace lockstep {
 std::shared_ptr<detail::Reducer> detail::reducer_for(const dist::ProcessGroup& group) {
   if (group.world_size() == 1) return nullptr;
   std::shared_ptr<Reducer> reducer = group.impl().reducer.lock();
-  if (!reducer) group.impl().reducer = reducer = std::make_shared<Replicas>(group);
+  if (!reducer) group.impl().reducer = reducer = std::make_shared<BucketReducer>(group);
   return reducer;
 }
 
 dist::DataParallel::DataParallel(const nn::Module& model, const ProcessGroup& group,
                                  const DataParallelOptions& options)
-    : replicas_(std::static_pointer_cast<detail::Replicas>(detail::reducer_for(group))) {
+    : replicas_(std::static_pointer_cast<detail::BucketReducer>(detail::reducer_for(group))) {
   if (!(std::isfinite(options.bucket_cap_mb) && options.bucket_cap_mb > 0))
     detail::fail("DataParallel: bucket_cap_mb must be finite and positive, got ", options.bucket_cap_mb);
   if (!replicas_) return;

@@ -4,7 +4,7 @@
 #include <lockstep/nn/module.h>
 
 namespace lockstep::detail {
-class Replicas;
+class BucketReducer;
 struct Replica;
 }  // namespace lockstep::detail
 
@@ -30,7 +30,7 @@ class [[nodiscard]] DataParallel {
   ~DataParallel();
 
  private:
-  std::shared_ptr<detail::Replicas> replicas_;  ///< null on one rank
+  std::shared_ptr<detail::BucketReducer> replicas_;  ///< null on one rank
   const detail::Replica* replica_ = nullptr;
 };
 

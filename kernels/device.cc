@@ -14,8 +14,8 @@ namespace {
 // Here, because every program that computes links this file. It runs before other static initialisers.
 [[gnu::constructor(101)]] void check_processor_first() { kernels::check_processor(); }
 
-kernels::GpuCensus census() {
-  if constexpr (kernels::kWithCuda) return kernels::cuda::census();
+kernels::FoundGpus find_gpus() {
+  if constexpr (kernels::kWithCuda) return kernels::cuda::find_gpus();
   return {.count = 0, .why_none = "this build has no CUDA backend; install the CUDA Toolkit and rebuild"};
 }
 
@@ -35,7 +35,7 @@ Device::Device(const std::string& name) {
 }
 
 Device Device::cuda(int index) {
-  const kernels::GpuCensus gpus = census();
+  const kernels::FoundGpus gpus = find_gpus();
   if (gpus.count == 0) detail::fail("Device: cannot use cuda: ", gpus.why_none);
   if (index < 0 || index >= gpus.count) {
     detail::fail("Device: cannot use cuda:", index, "; the GPUs here are numbered 0 to ", gpus.count - 1);
@@ -46,7 +46,7 @@ Device Device::cuda(int index) {
 }
 
 Device Device::best() {
-  const kernels::GpuCensus gpus = census();
+  const kernels::FoundGpus gpus = find_gpus();
   if (gpus.count > 0) return cuda();
   if (kernels::kWithCuda) std::cerr << "lockstep: running on the CPU: " << gpus.why_none << '\n';
   return cpu();
@@ -56,7 +56,7 @@ std::ostream& operator<<(std::ostream& out, Device device) {
   return device.is_cpu() ? out << "cpu" : out << "cuda:" << device.index();
 }
 
-int cuda_device_count() { return census().count; }
+int cuda_device_count() { return find_gpus().count; }
 void synchronize(Device device) { kernels::runtime(device).synchronize(); }
 MemoryStats memory_stats(Device device) { return kernels::runtime(device).memory_stats(); }
 void empty_cache(Device device) { kernels::runtime(device).empty_cache(); }

@@ -73,9 +73,9 @@ Tensor mse_loss(const Tensor& input, const Tensor& target, const MseLossOptions&
   check_floating("mse_loss", input);
   const DType dtype = promote(kernels::compute_dtype(input.dtype()), target.dtype());
   const Tensor difference = record("mse_loss", map<formula::Sub>("mse_loss", {input, target}, dtype),
-                                   {input, target}, {}, [](Backward& pass) {
-                                     pass.give(0, pass.grad());
-                                     if (pass.needs(1)) pass.give(1, -pass.grad());
+                                   {input, target}, {}, [](GradContext& ctx) {
+                                     ctx.give(0, ctx.grad());
+                                     if (ctx.needs(1)) ctx.give(1, -ctx.grad());
                                    });
   if (options.reduction == Reduction::None) return square(difference);
   const auto count =
@@ -83,14 +83,14 @@ Tensor mse_loss(const Tensor& input, const Tensor& target, const MseLossOptions&
   const Tensor loss = reduce("mse_loss", kernels::Reduce::Op::SumOfSquares, difference,
                              Axes("mse_loss", input.shape(), {}), false, dtype, count);
   // Only a higher derivative goes through the difference's own node.
-  return record(
-      "mse_loss", loss, {input, target}, {difference},
-      [count, dtypes = std::array{input.dtype(), target.dtype()}](Backward& pass) {
-        for (const int i : {0, 1}) {
-          if (pass.needs(i))
-            pass.give(i, scaled_product(pass.grad(), pass.saved(0), (i == 0 ? 2 : -2) / count, dtypes[i]));
-        }
-      });
+  return record("mse_loss", loss, {input, target}, {difference},
+                [count, dtypes = std::array{input.dtype(), target.dtype()}](GradContext& ctx) {
+                  for (const int i : {0, 1}) {
+                    if (ctx.needs(i))
+                      ctx.give(
+                          i, scaled_product(ctx.grad(), ctx.saved(0), (i == 0 ? 2 : -2) / count, dtypes[i]));
+                  }
+                });
 }
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& target, const CrossEntropyOptions& options) {

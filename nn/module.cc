@@ -24,9 +24,9 @@ using detail::leaf_of;
 
 namespace {
 
-class RecordedMode final : public detail::Recording::Part {
+class ModeHook final : public detail::ReplayHook {
  public:
-  RecordedMode(const bool& training, const bool& frozen)
+  ModeHook(const bool& training, const bool& frozen)
       : training_(training), frozen_(frozen), was_training_(training), was_frozen_(frozen) {}
 
   std::string change() const override {
@@ -145,8 +145,8 @@ void Module::load_state_dict(const StateDict& state, const LoadOptions& options)
 }
 
 void Module::note_mode() const {
-  if (detail::current_recording != nullptr)
-    detail::current_recording->part<RecordedMode>(lifeline_, training_, frozen_);
+  if (detail::step_in_capture != nullptr)
+    detail::step_in_capture->hook<ModeHook>(hook_owner_, training_, frozen_);
 }
 
 bool Module::is_training() const {
@@ -172,7 +172,7 @@ void Module::freeze() {
     note_leaf(leaf, detail::LeafUse::Trainable);
     leaf.frozen = true;
     leaf.clear_grad();
-    if (detail::current_recording == nullptr) leaf.grad = {};  // a graph may be using the buffer
+    if (detail::step_in_capture == nullptr) leaf.grad = {};  // a graph may be using the buffer
   }
   set_frozen(true);
 }

@@ -97,7 +97,7 @@ class Module {
   std::vector<std::pair<std::string, std::unique_ptr<Module>>> children_;
   bool training_ = true;
   bool frozen_ = false;
-  detail::Lifeline lifeline_;
+  detail::HookOwner hook_owner_;
 };
 
 }  // namespace lockstep::nn

@@ -117,7 +117,7 @@ class AcceleratorImpl {
     return step.value_or(steps);
   }
 
-  Run run() { return {group, device, prepared, steps, scaler, random.generator(), logs}; }
+  RunState run() { return {group, device, prepared, steps, scaler, random.generator(), logs}; }
 
   const AcceleratorOptions options;
   amp::GradScaler scaler;
@@ -127,7 +127,7 @@ class AcceleratorImpl {
   const std::shared_ptr<Reducer> reducer;
   RandomStream random;
   std::vector<dist::DataParallel> replicas;
-  Window window;
+  AccumulationWindow window;
   Prepared prepared;
   LogQueue logs;
   std::optional<StopSignals> signals;
@@ -135,15 +135,15 @@ class AcceleratorImpl {
   /// The optimizers whose gradients the last step cleared unused, and one that it was for.
   std::map<std::string, std::string> discarded;
   int64_t revision = 0;  ///< counts `prepare` and `load_state`
-  Lifeline lifeline;
+  HookOwner hook_owner;
 };
 
 namespace {
 
 /// The accumulation windows in a captured function.
-class RecordedWindows final : public Recording::Part {
+class WindowHook final : public ReplayHook {
  public:
-  explicit RecordedWindows(AcceleratorImpl& owner)
+  explicit WindowHook(AcceleratorImpl& owner)
       : owner_(owner),
         revision_(owner.revision),
         first_step_(owner.steps),
@@ -195,9 +195,9 @@ class RecordedWindows final : public Recording::Part {
 
 /// Goes before `op` reads or changes the window.
 void note_window(const char* op, AcceleratorImpl& impl) {
-  if (current_recording == nullptr) return;
+  if (step_in_capture == nullptr) return;
   if (impl.group.world_size() > 1) refuse_ranks_in_capture(op);
-  current_recording->part<RecordedWindows>(impl.lifeline, impl);
+  step_in_capture->hook<WindowHook>(impl.hook_owner, impl);
 }
 
 }  // namespace
@@ -217,7 +217,7 @@ const dist::ProcessGroup& Accelerator::group() const { return impl_->group; }
 
 void Accelerator::prepare(const std::string& name, nn::Module& model) {
   kernels::refuse_in_capture("prepare");
-  run_together(group(), concat("prepare of the model '", name, "'"), [&] {
+  run_on_all_ranks(group(), concat("prepare of the model '", name, "'"), [&] {
     check_new(impl_->prepared, name, &model);
     impl_->window.check_empty("prepare");
     model.to(device());
@@ -322,7 +322,7 @@ optim::StepResult Accelerator::step(const std::vector<std::reference_wrapper<opt
   }
   impl_->end_window(names);
   ++impl_->steps;
-  if (current_recording == nullptr) impl_->logs.count_step();
+  if (step_in_capture == nullptr) impl_->logs.count_step();
   return result;
 }
 
@@ -378,7 +378,7 @@ void Accelerator::log_config(const Config& config) { impl_->logs.log_config(conf
 
 void Accelerator::end_training() {
   kernels::refuse_in_capture("end_training");
-  run_together(group(), "end_training", [&] {
+  run_on_all_ranks(group(), "end_training", [&] {
     impl_->logs.flush();
     // A GPU's last steps have not been checked for errors yet.
     for_each_prepared<optim::Optimizer>(
@@ -390,7 +390,7 @@ void Accelerator::end_training() {
 std::filesystem::path Accelerator::save_state(const std::filesystem::path& folder,
                                               const SaveOptions& options) {
   kernels::refuse_in_capture("save_state");
-  run_together(group(), "save_state", [&] {
+  run_on_all_ranks(group(), "save_state", [&] {
     if (options.keep < 1) fail("save_state: keep must be at least 1, got ", options.keep);
     impl_->window.check_empty("save_state");
   });

@@ -234,7 +234,7 @@ Case gemm(const std::string& layout, DType dtype, int64_t batch, int64_t m, int6
 void add_convolution(Cases& cases, DType dtype, const Sizes& sizes, int64_t taps, int64_t stride) {
   using Result = kernels::Convolution::Result;
   const int64_t side = sizes.image_side;
-  const kernels::Window window{
+  const kernels::SlidingWindow window{
       .input = side, .output = (side + 2 - taps) / stride + 1, .size = taps, .stride = stride, .padding = 1};
   const kernels::ConvGeometry geometry{.batch = sizes.batch,
                                        .in_channels = sizes.channels,

@@ -99,25 +99,25 @@ Tensor custom_op(const std::string& name, const std::vector<Tensor>& inputs,
   const auto owned_name = std::make_shared<const std::string>(name);
   const int count = static_cast<int>(inputs.size());
   attach(owned_name->c_str(), output, operands, saved,
-         [owned_name, count, backward = std::move(backward)](Backward& pass) {
-           BackwardContext context{.grad_output = pass.grad(), .output = pass.saved(count)};
+         [owned_name, count, backward = std::move(backward)](GradContext& ctx) {
+           BackwardContext context{.grad_output = ctx.grad(), .output = ctx.saved(count)};
            for (int i = 0; i < count; ++i) {
-             context.inputs.push_back(pass.saved(i));
-             context.needs_input_grad.push_back(pass.needs(i));
+             context.inputs.push_back(ctx.saved(i));
+             context.needs_input_grad.push_back(ctx.needs(i));
            }
            const std::vector<Tensor> gradients = backward(context);
            if (std::ssize(gradients) != count)
              fail(*owned_name, ": the backward function returned ", gradients.size(), " gradients for ",
                   count, " inputs");
            for (int i = 0; i < count; ++i) {
-             if (pass.needs(i) && gradients[i].defined() &&
-                 !broadcasts_to(pass.input_shape(i), gradients[i].shape())) {
+             if (ctx.needs(i) && gradients[i].defined() &&
+                 !broadcasts_to(ctx.input_shape(i), gradients[i].shape())) {
                fail(*owned_name, ": the gradient of input ", i, " has shape ", gradients[i].shape(), ", but ",
-                    pass.input_shape(i), " is needed");
+                    ctx.input_shape(i), " is needed");
              }
            }
            for (int i = 0; i < count; ++i) {
-             if (gradients[i].defined()) pass.give(i, gradients[i]);
+             if (gradients[i].defined()) ctx.give(i, gradients[i]);
            }
          });
   return output;

@@ -46,21 +46,21 @@ std::vector<Node*> nodes_below(const char* op, Node* root) {
 
 bool keeps_elements(const Node& node) {
   if (node.kind != Node::Kind::Op) return false;
-  const auto* function = static_cast<const OpNode&>(node).backward.target<void (*)(Backward&)>();
+  const auto* function = static_cast<const OpNode&>(node).backward.target<void (*)(GradContext&)>();
   return function != nullptr && *function == pass_same_elements;
 }
 
 }  // namespace
 
-void pass_same_elements(Backward& pass) {
+void pass_same_elements(GradContext& pass) {
   const Tensor& g = pass.grad();
   pass.give(0, g.shape() == pass.input_shape(0) ? g : g.reshape(pass.input_shape(0)));
 }
 
-class Pass::Step final : public Backward {
+class BackwardPass::Context final : public GradContext {
  public:
-  Step(Pass& pass, const Task& task, Tensor gradient, const LeafSink& sink)
-      : Backward(*static_cast<OpNode*>(task.node), std::move(gradient)),
+  Context(BackwardPass& pass, const Task& task, Tensor gradient, const LeafSink& sink)
+      : GradContext(*static_cast<OpNode*>(task.node), std::move(gradient)),
         pass_(pass),
         edges_(&pass.edges_[task.first_edge]),
         sink_(sink) {}
@@ -79,12 +79,13 @@ class Pass::Step final : public Backward {
   }
 
  private:
-  Pass& pass_;
+  BackwardPass& pass_;
   const int* edges_;
   const LeafSink& sink_;
 };
 
-Pass::Pass(const char* op, const Tensor& root, const std::function<bool(const Node&)>& is_target)
+BackwardPass::BackwardPass(const char* op, const Tensor& root,
+                           const std::function<bool(const Node&)>& is_target)
     : root_(root.impl().node) {
   if (!root.requires_grad()) {
     fail(op,
@@ -98,7 +99,7 @@ Pass::Pass(const char* op, const Tensor& root, const std::function<bool(const No
   }
 }
 
-void Pass::plan(Task& task) {
+void BackwardPass::plan(Task& task) {
   if (task.node->kind != Node::Kind::Op) return;
   auto& node = *static_cast<OpNode*>(task.node);
   for (size_t i = 0; i < node.inputs.size(); ++i) {
@@ -112,19 +113,19 @@ void Pass::plan(Task& task) {
   for (const Saved& saved : node.saved) {
     if ((saved.needed_by & task.needed_inputs) != 0) node.check(saved);
   }
-  if (!node.segment || task.needed_inputs == 0) return;
+  if (!node.checkpoint || task.needed_inputs == 0) return;
   node.due = true;
-  if (node.segment.get() != checked_) node.segment->check();
-  checked_ = node.segment.get();
+  if (node.checkpoint.get() != checked_) node.checkpoint->check();
+  checked_ = node.checkpoint.get();
 }
 
-int Pass::find(const Node* node) const {
+int BackwardPass::find(const Node* node) const {
   const auto position = std::ranges::lower_bound(tasks_, node, precedes, &Task::node);
   return position != tasks_.end() && position->node == node ? static_cast<int>(position - tasks_.begin())
                                                             : -1;
 }
 
-std::vector<Leaf*> Pass::target_leaves() const {
+std::vector<Leaf*> BackwardPass::target_leaves() const {
   std::vector<Leaf*> leaves;
   for (const Task& task : tasks_) {
     if (task.target && task.node->kind == Node::Kind::Leaf) leaves.push_back(static_cast<Leaf*>(task.node));
@@ -132,7 +133,7 @@ std::vector<Leaf*> Pass::target_leaves() const {
   return leaves;
 }
 
-bool Pass::deposit(Task& task, const Tensor& from, const Depositor& write, const LeafSink& sink) {
+bool BackwardPass::deposit(Task& task, const Tensor& from, const Depositor& write, const LeafSink& sink) {
   Task* owner = &task;
   while (!owner->target && keeps_elements(*owner->node)) owner = &tasks_[edges_[owner->first_edge]];
   Node& node = *owner->node;
@@ -156,7 +157,7 @@ bool Pass::deposit(Task& task, const Tensor& from, const Depositor& write, const
   return true;
 }
 
-void Pass::deliver(Task& task, const Tensor& gradient, const LeafSink& sink) {
+void BackwardPass::deliver(Task& task, const Tensor& gradient, const LeafSink& sink) {
   const Node& node = *task.node;
   const Tensor summed = sum_to(gradient, node.shape).to(node.device);
   if (sink.add && node.kind == Node::Kind::Leaf) {
@@ -175,7 +176,7 @@ void Pass::deliver(Task& task, const Tensor& gradient, const LeafSink& sink) {
   }
 }
 
-void Pass::finish_leaves(const Task& task, const LeafSink& sink) {
+void BackwardPass::finish_leaves(const Task& task, const LeafSink& sink) {
   for (const int input :
        std::span(edges_).subspan(task.first_edge, static_cast<OpNode*>(task.node)->inputs.size())) {
     if (input >= 0 && --tasks_[input].pending_uses == 0 && tasks_[input].node->kind == Node::Kind::Leaf)
@@ -183,7 +184,7 @@ void Pass::finish_leaves(const Task& task, const LeafSink& sink) {
   }
 }
 
-void Pass::run(const Tensor& seed, bool retain_graph, const LeafSink& sink) {
+void BackwardPass::run(const Tensor& seed, bool retain_graph, const LeafSink& sink) {
   deliver(tasks_.back(), seed, sink);
   for (size_t i = tasks_.size(); i-- > 0;) {
     Task& task = tasks_[i];
@@ -192,12 +193,12 @@ void Pass::run(const Tensor& seed, bool retain_graph, const LeafSink& sink) {
     if (task.gradient.defined()) {
       const kernels::Span span(kernels::SpanKind::Backward, node.name);
       if (detecting_anomalies) check_incoming(node, task.gradient);
-      Step step(*this, task, task.target ? task.gradient : std::move(task.gradient), sink);
+      Context step(*this, task, task.target ? task.gradient : std::move(task.gradient), sink);
       const ModeGuard modes({.grad = thread_modes.grad, .internal = true, .tf32 = node.tf32});
       node.backward(step);
     }
     if (!retain_graph) node.release_saved();
-    if (node.segment) {
+    if (node.checkpoint) {
       node.drop_saved();
       node.due = false;
     }

@@ -5,13 +5,13 @@
 namespace lockstep::detail {
 
 /// One differentiation of the graph below a root.
-class Pass {
+class BackwardPass {
  public:
   /// Where the gradients of leaves go.
   struct LeafSink {
     /// Takes a leaf's gradient, in as many contributions as the leaf has uses.
     std::function<void(Leaf& leaf, const Tensor& gradient)> add;
-    /// Optional: the same through `Backward::deposit`.
+    /// Optional: the same through `GradContext::deposit`.
     std::function<void(Leaf& leaf, const Depositor& write)> deposit;
     /// Optional: called once per target, after its last contribution.
     std::function<void(const Leaf& leaf)> finish;
@@ -19,7 +19,7 @@ class Pass {
 
   /// Plans to compute only what the targets need. Whatever is wrong with the graph is refused here,
   /// before any gradient has been written.
-  Pass(const char* op, const Tensor& root, const std::function<bool(const Node&)>& is_target);
+  BackwardPass(const char* op, const Tensor& root, const std::function<bool(const Node&)>& is_target);
 
   std::vector<Leaf*> target_leaves() const;
 
@@ -41,7 +41,7 @@ class Pass {
     /// It is contiguous and nothing else sees it, so it can be added to in place.
     bool owns_gradient = false;
   };
-  class Step;
+  class Context;
 
   int find(const Node* node) const;
   void plan(Task& task);
@@ -50,9 +50,9 @@ class Pass {
   void deliver(Task& task, const Tensor& gradient, const LeafSink& sink);
 
   std::shared_ptr<Node> root_;
-  const Segment* checked_ = nullptr;  ///< the last checkpoint that `plan` met
-  std::vector<Task> tasks_;           ///< inputs before their users
-  std::vector<int> edges_;            ///< per input of each op: its task, or -1 if its gradient is not needed
+  const CheckpointedCall* checked_ = nullptr;  ///< the last checkpoint that `plan` met
+  std::vector<Task> tasks_;                    ///< inputs before their users
+  std::vector<int> edges_;  ///< per input of each op: its task, or -1 if its gradient is not needed
 };
 
 }  // namespace lockstep::detail

@@ -53,7 +53,7 @@ std::vector<const Node*> nodes_of(const std::vector<Tensor>& tensors) {
 
 void run_backward(const Tensor& root, const BackwardOptions& options, const std::shared_ptr<LossScale>& scale,
                   Reducer* reducer) {
-  if (current_tape != nullptr)
+  if (current_observer != nullptr)
     fail("backward: within a checkpointed function it would add its gradients twice; use grad()");
   const auto modes = plain_modes();
   for (const Tensor& input : options.inputs) {
@@ -63,7 +63,7 @@ void run_backward(const Tensor& root, const BackwardOptions& options, const std:
     }
   }
   const std::vector<const Node*> wanted = nodes_of(options.inputs);
-  Pass pass("backward", root, [&](const Node& node) {
+  BackwardPass pass("backward", root, [&](const Node& node) {
     return node.kind == Node::Kind::Leaf && static_cast<const Leaf&>(node).trainable() &&
            (wanted.empty() || std::ranges::binary_search(wanted, &node));
   });
@@ -82,14 +82,14 @@ void run_backward(const Tensor& root, const BackwardOptions& options, const std:
   }
   add_weight(targets, weight);
   if (scale) scale->new_backward = true;
-  Accumulator accumulator(scale, weight);
-  Pass::LeafSink sink;
-  sink.add = [&](Leaf& leaf, const Tensor& gradient) { accumulator.add(leaf, gradient); };
+  GradientWriter writer(scale, weight);
+  BackwardPass::LeafSink sink;
+  sink.add = [&](Leaf& leaf, const Tensor& gradient) { writer.add(leaf, gradient); };
   // A GEMM takes its factor from the host, and would not discard NaN for a weight of 0.
   const double factor = !weight.defined() ? 1 : options.weight.is_scalar() ? options.weight.real() : 0;
   if (!scale && factor > 0) {
     sink.deposit = [&](Leaf& leaf, const Depositor& write) {
-      accumulator.flush(leaf);
+      writer.flush(leaf);
       write({leaf.grad_buffer(), leaf.has_grad, factor});
       leaf.note_contribution(weight.defined());
     };
@@ -98,16 +98,16 @@ void run_backward(const Tensor& root, const BackwardOptions& options, const std:
     try {
       pass.run(seed, options.retain_graph, sink);
     } catch (...) {
-      accumulator.flush();  // the leaves already count on what is waiting
+      writer.flush();  // the leaves already count on what is waiting
       throw;
     }
-    accumulator.flush();
+    writer.flush();
   };
   if (reducer == nullptr) return run();
 
   if (options.sync) {
     sink.finish = [&](const Leaf& leaf) {
-      accumulator.flush(leaf);
+      writer.flush(leaf);
       reducer->gradient_ready(leaf);
     };
   }
@@ -126,7 +126,8 @@ std::vector<Tensor> run_grad(const Tensor& root, const std::vector<Tensor>& inpu
   const ModeGuard modes({.grad = options.create_graph, .internal = true});
   if (inputs.empty()) fail("grad: there are no inputs to differentiate by");
   const std::vector<const Node*> wanted = nodes_of(inputs);
-  Pass pass("grad", root, [&](const Node& node) { return std::ranges::binary_search(wanted, &node); });
+  BackwardPass pass("grad", root,
+                    [&](const Node& node) { return std::ranges::binary_search(wanted, &node); });
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!inputs[i].requires_grad())
       fail("grad: input ", i, " does not require a gradient; call requires_grad_() on it before the forward");

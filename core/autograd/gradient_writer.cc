@@ -13,7 +13,7 @@ constexpr int64_t kMostElementsToWait = 1 << 18;
 
 }  // namespace
 
-void Accumulator::add(Leaf& leaf, const Tensor& gradient) {
+void GradientWriter::add(Leaf& leaf, const Tensor& gradient) {
   const Tensor& grad = leaf.grad_buffer();
   const Tensor incoming =
       (kernels::compute_dtype(gradient.dtype()) == grad.dtype() ? gradient : gradient.to(grad.dtype()))
@@ -40,7 +40,7 @@ void Accumulator::add(Leaf& leaf, const Tensor& gradient) {
   if (scale_ && std::ranges::find(leaf.scales, scale_) == leaf.scales.end()) leaf.scales.push_back(scale_);
 }
 
-void Accumulator::flush() {
+void GradientWriter::flush() {
   if (waiting_.empty()) return;
   const std::vector<kernels::Accumulate> items = std::exchange(waiting_, {});
   const std::vector<Tensor> gradients = std::exchange(gradients_, {});
@@ -48,7 +48,7 @@ void Accumulator::flush() {
   kernels::dispatch(kAccumulate, gradients.front().device(), kernels::AccumulateMany{items});
 }
 
-void Accumulator::flush(const Leaf& leaf) {
+void GradientWriter::flush(const Leaf& leaf) {
   if (std::ranges::find(waiting_, data(leaf.grad), &kernels::Accumulate::grad) != waiting_.end()) flush();
 }
 

@@ -7,10 +7,10 @@ namespace lockstep::detail {
 
 /// Adds one backward's gradients to their leaves. On a GPU a small one takes less time than its launch, so
 /// those wait here and go together.
-class Accumulator {
+class GradientWriter {
  public:
   /// Both are optional; a weight must have been through `add_weight`.
-  Accumulator(std::shared_ptr<LossScale> scale, Tensor weight)
+  GradientWriter(std::shared_ptr<LossScale> scale, Tensor weight)
       : scale_(std::move(scale)), weight_(std::move(weight)) {}
 
   /// Adds gradient * weight / scale, by the next `flush`.

@@ -84,28 +84,30 @@ void add_weight(std::span<Leaf* const> leaves, const Tensor& weight) {
   }
   if (!weight.defined()) return;
 
-  std::vector<const Tally*> counted;
-  const auto is_counted = [&](const Tally* tally) {
+  std::vector<const WeightTotal*> counted;
+  const auto is_counted = [&](const WeightTotal* tally) {
     return std::ranges::find(counted, tally) != counted.end();
   };
-  std::shared_ptr<Cohort> without_optimizer;
+  std::shared_ptr<WeightGroup> without_optimizer;
   for (Leaf* leaf : leaves) {
     if (!leaf->cohort) {
-      if (!without_optimizer) without_optimizer = std::make_shared<Cohort>(Cohort{.temporary = true});
+      if (!without_optimizer)
+        without_optimizer = std::make_shared<WeightGroup>(WeightGroup{.temporary = true});
       leaf->cohort = without_optimizer;
     }
-    Cohort& cohort = *leaf->cohort;
+    WeightGroup& cohort = *leaf->cohort;
     const bool in_use = cohort.tally.use_count() > 1;  // by a gradient
     if (!(cohort.open && (in_use || is_counted(cohort.tally.get())))) {
       // The old tally is reused where it can be, which keeps its address.
       if (!cohort.tally || in_use || cohort.tally->total.device() != weight.device()) {
-        cohort.tally = std::make_shared<Tally>(Tally{allocate("backward", {}, DType::F64, weight.device())});
+        cohort.tally =
+            std::make_shared<WeightTotal>(WeightTotal{allocate("backward", {}, DType::F64, weight.device())});
       }
       cohort.tally->total.copy_(weight);
       cohort.open = true;
       counted.push_back(cohort.tally.get());
     }
-    for (const Tally* tally : {cohort.tally.get(), leaf->tally.get()}) {
+    for (const WeightTotal* tally : {cohort.tally.get(), leaf->tally.get()}) {
       if (tally == nullptr || is_counted(tally)) continue;
       tally->total.add_(weight);
       counted.push_back(tally);

@@ -9,13 +9,13 @@
 namespace lockstep::detail {
 
 /// The sum of the backward weights that some gradients have to be divided by.
-struct Tally {
+struct WeightTotal {
   Tensor total;  ///< f64
 };
 
 /// Leaves that share a tally even if a backward reaches only some of them: an optimizer's parameters.
-struct Cohort {
-  std::shared_ptr<Tally> tally = {};
+struct WeightGroup {
+  std::shared_ptr<WeightTotal> tally = {};
   bool open = false;       ///< until a member's gradient is zeroed; the next weighted backward starts afresh
   bool temporary = false;  ///< of leaves in no optimizer, which leave it with their gradient
 };
@@ -52,8 +52,8 @@ struct Leaf : Node {
 
   Tensor grad;  ///< may outlive `clear_grad`, so that its address is stable
   bool has_grad = false;
-  std::shared_ptr<Tally> tally;  ///< set while the gradient is a weighted sum
-  std::shared_ptr<Cohort> cohort;
+  std::shared_ptr<WeightTotal> tally;  ///< set while the gradient is a weighted sum
+  std::shared_ptr<WeightGroup> cohort;
   std::vector<std::shared_ptr<LossScale>> scales;  ///< under which the gradient was computed
 
   Reducer* reducer = nullptr;            ///< set while a `DataParallel` of several ranks covers it
@@ -64,7 +64,7 @@ struct Leaf : Node {
   uint64_t copy_version = 0;  ///< the version of the tensor that `copy` holds
   std::mutex copy_mutex;      ///< threads may share a model for inference
 
-  Lifeline lifeline;
+  HookOwner hook_owner;
 };
 
 /// Null unless `requires_grad_()` was called on the tensor.

@@ -17,7 +17,7 @@ class LossScale {
   Tensor counters;  ///< a `kernels::ScaleCounters`
   int64_t growth_interval = 0;
   bool new_backward = false;  ///< whether a backward has used it since its last step
-  Lifeline lifeline;
+  HookOwner hook_owner;
 };
 
 }  // namespace lockstep::detail

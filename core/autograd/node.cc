@@ -51,7 +51,7 @@ void OpNode::release_saved() {
     entry.value = {};
     entry.released = true;
   }
-  segment.reset();
+  checkpoint.reset();
 }
 
 bool OpNode::drop_saved() {
@@ -68,11 +68,11 @@ bool OpNode::drop_saved() {
   return std::ranges::any_of(saved, &Saved::dropped);
 }
 
-TensorOrScalar Backward::operand(int index) const {
+TensorOrScalar GradContext::operand(int index) const {
   const Saved& saved = node_.saved[index];
   if (saved.dropped()) {
     node_.due = true;
-    node_.segment->restore();
+    node_.checkpoint->restore();
   }
   node_.check(saved);
   if (!saved.is_output || !thread_modes.grad) return saved.value;
@@ -111,7 +111,7 @@ OpNode& attach(const char* op, const Tensor& output, std::span<const TensorOrSca
     entry.value = safe_from_accumulation(entry.is_output ? output.detach() : entry.value.tensor());
     entry.version = version(entry.value.tensor());
   }
-  if (current_tape != nullptr) current_tape->note_op(node, inputs);
+  if (current_observer != nullptr) current_observer->note_op(node, inputs);
   output.impl().node = node;
   return *node;
 }

@@ -49,10 +49,10 @@ struct Saved {
   bool released = false;
 };
 
-class Backward;
-class Segment;
+class GradContext;
+class CheckpointedCall;
 /// Must hold no tensors: those belong in `Saved`, where they are checked and released.
-using BackwardFunction = std::function<void(Backward&)>;
+using BackwardFunction = std::function<void(GradContext&)>;
 
 struct OpNode : Node, std::enable_shared_from_this<OpNode> {
   OpNode(const char* op, const Tensor& output) : Node(Kind::Op, output), name(op) {}
@@ -68,9 +68,9 @@ struct OpNode : Node, std::enable_shared_from_this<OpNode> {
   std::vector<std::shared_ptr<Node>> inputs;  ///< null where no gradient is required
   std::vector<Saved> saved;
   BackwardFunction backward;
-  std::shared_ptr<Segment> segment;  ///< what recomputes the dropped tensors
-  bool due = false;                  ///< whether a pass is going to need them
-  bool tf32 = thread_modes.tf32;     ///< the forward's choice, which `backward` runs under
+  std::shared_ptr<CheckpointedCall> checkpoint;  ///< what recomputes the dropped tensors
+  bool due = false;                              ///< whether a pass is going to need them
+  bool tf32 = thread_modes.tf32;                 ///< the forward's choice, which `backward` runs under
 };
 
 /// A leaf's gradient buffer, for a kernel that can add to it without a temporary.
@@ -82,7 +82,7 @@ struct Deposit {
 using Depositor = std::function<void(const Deposit&)>;
 
 /// What an op's gradient function sees. It runs with autocast off, and records only under `create_graph`.
-class Backward {
+class GradContext {
  public:
   virtual bool needs(int input) const = 0;
   /// Hands over an input's gradient. Broadcast dimensions are summed, and dtype and device converted.
@@ -97,8 +97,8 @@ class Backward {
   Tensor saved(int index) const { return operand(index).tensor(); }
 
  protected:
-  Backward(OpNode& node, Tensor grad) : node_(node), grad_(std::move(grad)) {}
-  ~Backward() = default;
+  GradContext(OpNode& node, Tensor grad) : node_(node), grad_(std::move(grad)) {}
+  ~GradContext() = default;
   const OpNode& node() const { return node_; }
 
  private:

@@ -4,9 +4,9 @@
 namespace lockstep::detail {
 namespace {
 
-class RecordedLeaf final : public Recording::Part {
+class LeafHook final : public ReplayHook {
  public:
-  explicit RecordedLeaf(Leaf& leaf)
+  explicit LeafHook(Leaf& leaf)
       : leaf_(leaf), required_grad_(leaf.requires_grad), was_frozen_(leaf.frozen), had_grad_(leaf.has_grad) {}
 
   void note(LeafUse use) {
@@ -44,9 +44,9 @@ class RecordedLeaf final : public Recording::Part {
 };
 
 /// The graph casts the parameter only where its copy was stale during the capture.
-class RecordedCopy final : public Recording::Part {
+class HalfCopyHook final : public ReplayHook {
  public:
-  explicit RecordedCopy(const Tensor& parameter)
+  explicit HalfCopyHook(const Tensor& parameter)
       : leaf_(*leaf_of(parameter)),
         storage_(parameter.impl().storage),
         layout_(parameter.detach().impl()),
@@ -94,9 +94,9 @@ class RecordedCopy final : public Recording::Part {
   bool ends_current_ = false;
 };
 
-class RecordedScale final : public Recording::Part {
+class LossScaleHook final : public ReplayHook {
  public:
-  explicit RecordedScale(LossScale& scale)
+  explicit LossScaleHook(LossScale& scale)
       : scale_(scale), new_backward_(scale.new_backward), before_{scale.scale, scale.counters} {}
 
   void undo() override {
@@ -119,19 +119,17 @@ class RecordedScale final : public Recording::Part {
 
 }  // namespace
 
-void record_leaf(Recording& recording, Leaf& leaf, LeafUse use) {
-  recording.part<RecordedLeaf>(leaf.lifeline, leaf).note(use);
+void record_leaf(CapturedStep& step, Leaf& leaf, LeafUse use) {
+  step.hook<LeafHook>(leaf.hook_owner, leaf).note(use);
 }
 
-void record_copy(Recording& recording, const Tensor& parameter) {
+void record_copy(CapturedStep& step, const Tensor& parameter) {
   Leaf& leaf = *leaf_of(parameter);
-  if (recording.part<RecordedLeaf>(leaf.lifeline, leaf).is_new()) return;
+  if (step.hook<LeafHook>(leaf.hook_owner, leaf).is_new()) return;
   note_use(parameter.impl());
-  recording.part<RecordedCopy>(leaf.lifeline, parameter);
+  step.hook<HalfCopyHook>(leaf.hook_owner, parameter);
 }
 
-void record_scale(Recording& recording, LossScale& scale) {
-  recording.part<RecordedScale>(scale.lifeline, scale);
-}
+void record_scale(CapturedStep& step, LossScale& scale) { step.hook<LossScaleHook>(scale.hook_owner, scale); }
 
 }  // namespace lockstep::detail

@@ -5,29 +5,29 @@
 namespace lockstep::detail {
 namespace {
 
-std::atomic<uint64_t> recordings_made = 0;
+std::atomic<uint64_t> captures_made = 0;
 
 }  // namespace
 
-void note_in_recording(const TensorImpl& tensor, bool is_new) { current_recording->note(tensor, is_new); }
+void note_in_capture(const TensorImpl& tensor, bool is_new) { step_in_capture->note(tensor, is_new); }
 
-Recording::Recording(std::unique_ptr<kernels::Capture> capture)
-    : capture_(std::move(capture)), id_(++recordings_made) {
-  current_recording = this;
+CapturedStep::CapturedStep(std::unique_ptr<kernels::Capture> capture)
+    : capture_(std::move(capture)), id_(++captures_made) {
+  step_in_capture = this;
 }
 
-Recording::~Recording() {
-  if (current_recording == this) current_recording = nullptr;
+CapturedStep::~CapturedStep() {
+  if (step_in_capture == this) step_in_capture = nullptr;
 }
 
-std::shared_ptr<const void> Recording::token_of(const Lifeline& lifeline) {
+std::shared_ptr<const void> CapturedStep::token_of(const HookOwner& owner) {
   static std::mutex mutex;  // threads may share a model for inference
   const std::lock_guard lock(mutex);
-  if (!lifeline.token_) lifeline.token_ = std::make_shared<char>();
-  return lifeline.token_;
+  if (!owner.token_) owner.token_ = std::make_shared<char>();
+  return owner.token_;
 }
 
-void Recording::note(const TensorImpl& tensor, bool is_new) {
+void CapturedStep::note(const TensorImpl& tensor, bool is_new) {
   if (!tensor.storage || !seen_.insert(tensor.storage.get()).second) return;
   memory_.push_back({.storage = tensor.storage,
                      .shape = tensor.shape,
@@ -37,7 +37,7 @@ void Recording::note(const TensorImpl& tensor, bool is_new) {
                      .relocations = tensor.storage->relocations});
 }
 
-std::string Recording::Memory::change() const {
+std::string CapturedStep::Memory::change() const {
   if (is_new) return {};
   const std::shared_ptr<Storage> now = storage.lock();
   const char* what = !now                                 ? "freed or replaced"
@@ -49,7 +49,7 @@ std::string Recording::Memory::change() const {
                 what);
 }
 
-void Recording::count_writes() {
+void CapturedStep::count_writes() {
   std::erase_if(memory_, [](const Memory& memory) {
     return memory.is_new && (memory.on_host || memory.storage.expired());
   });
@@ -60,35 +60,36 @@ void Recording::count_writes() {
   }
 }
 
-void Recording::finish() {
-  current_recording = nullptr;
+void CapturedStep::finish() {
+  step_in_capture = nullptr;
   index_.clear();
   seen_ = {};
-  std::erase_if(parts_, [](const Entry& entry) { return entry.owner.expired(); });
-  for (const Entry& entry : parts_) entry.part->finish();
+  std::erase_if(hooks_, [](const Entry& entry) { return entry.owner.expired(); });
+  for (const Entry& entry : hooks_) entry.hook->finish();
   count_writes();
   try {
     capture_->end();
     capture_->launch();
   } catch (...) {
-    for (const Entry& entry : parts_) entry.part->undo();
+    for (const Entry& entry : hooks_) entry.hook->undo();
     throw;
   }
-  for (const Entry& entry : parts_) entry.part->after_launch();
+  for (const Entry& entry : hooks_) entry.hook->after_launch();
 }
 
-std::string Recording::left_open() const {
-  // A window is met after the parameters whose gradients it leaves, and explains them.
-  for (auto entry = parts_.rbegin(); entry != parts_.rend(); ++entry) {
-    if (std::string what = entry->part->left_open(); !what.empty()) return what;
+std::string CapturedStep::left_open() const {
+  // Latest first: an unfinished accumulation window registers after its parameters, and its message is the
+  // more useful one, since it is the reason why they still hold gradients.
+  for (auto entry = hooks_.rbegin(); entry != hooks_.rend(); ++entry) {
+    if (std::string what = entry->hook->left_open(); !what.empty()) return what;
   }
   return {};
 }
 
-std::string Recording::change() const {
-  for (const Entry& entry : parts_) {
+std::string CapturedStep::change() const {
+  for (const Entry& entry : hooks_) {
     if (entry.owner.expired()) return "something that the function uses was moved or destroyed";
-    if (std::string what = entry.part->change(); !what.empty()) return what;
+    if (std::string what = entry.hook->change(); !what.empty()) return what;
   }
   for (const Memory& memory : memory_) {
     if (std::string what = memory.change(); !what.empty()) return what;
@@ -96,19 +97,19 @@ std::string Recording::change() const {
   return {};
 }
 
-void Recording::replay() {
-  for (const Entry& entry : parts_) entry.part->before_replay();
+void CapturedStep::replay() {
+  for (const Entry& entry : hooks_) entry.hook->before_replay();
   capture_->launch();
   for (const Memory& memory : memory_) {
     if (memory.writes == 0) continue;
     if (const auto storage = memory.storage.lock()) storage->version += memory.writes;
   }
-  for (const Entry& entry : parts_) entry.part->after_replay();
-  for (const Entry& entry : parts_) entry.part->after_launch();
+  for (const Entry& entry : hooks_) entry.hook->after_replay();
+  for (const Entry& entry : hooks_) entry.hook->after_launch();
 }
 
-void Recording::poll() {
-  for (const Entry& entry : parts_) entry.part->poll();
+void CapturedStep::poll() {
+  for (const Entry& entry : hooks_) entry.hook->poll();
 }
 
 }  // namespace lockstep::detail

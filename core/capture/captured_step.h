@@ -1,7 +1,17 @@
 #pragma once
 
-// The host's side of a captured step. A replay runs no host code, so whatever host state the step read or
-// changed leaves a part here, which says whether the capture still holds and repeats the change.
+// The host's side of a step that is captured as a CUDA graph.
+//
+// A replay launches the same kernels on the same addresses, and runs none of the step's host code. But that
+// code reads host state (is this parameter frozen?) and changes it (the count of micro-batches). So each
+// piece of host state that the step touches registers a `ReplayHook`, which keeps this invariant: after N
+// replays, the host and the device are exactly as after N eager calls. A hook either repeats the change, or
+// reports that its state is no longer what was captured, and `CudaGraph` then captures again.
+//
+// For example, a step with dropout draws once from the generator. Its hook notes "1 draw" at the capture, and
+// adds 1 to the host's count after each replay.
+//
+// New host state that a step uses needs a hook, or a call of `kernels::refuse_in_capture`.
 
 #include <map>
 #include <typeindex>
@@ -13,59 +23,62 @@
 
 namespace lockstep::detail {
 
-class Recording {
+/// Made when the step first meets some state, before it changes it. The methods are in the order of their
+/// calls.
+class ReplayHook {
  public:
-  /// Made when the step first meets some state, before it changes it.
-  class Part {
-   public:
-    virtual ~Part() = default;
+  virtual ~ReplayHook() = default;
 
-    /// The step's function has returned or thrown.
-    virtual void finish() {}
-    /// The recorded work will never run, so the host has to forget that it was queued.
-    virtual void undo() {}
-    /// What the function has left unfinished, in words. Empty if nothing.
-    virtual std::string left_open() const { return {}; }
-    /// Why the capture does not hold for the state as it is now. Empty if it does.
-    virtual std::string change() const { return {}; }
+  /// The step's function has returned or thrown.
+  virtual void finish() {}
+  /// The capture has failed, so its work will never run. Puts the state back to what it was before.
+  virtual void undo() {}
+  /// What the function has left unfinished, in words for an error. Empty if nothing.
+  virtual std::string left_open() const { return {}; }
+  /// Why the capture does not hold for the state as it is now, in words. Empty if it does.
+  virtual std::string change() const { return {}; }
 
-    virtual void before_replay() {}
-    /// Does to the host's state what the function did. Versions have been bumped already.
-    virtual void after_replay() {}
-    /// After the first launch and after each replay.
-    virtual void after_launch() {}
-    /// Last of all, since it may raise the errors of earlier steps.
-    virtual void poll() {}
-  };
+  virtual void before_replay() {}
+  /// Does to the host's state what the function did. The versions of written tensors have been raised
+  /// already.
+  virtual void after_replay() {}
+  /// After the first launch and after each replay.
+  virtual void after_launch() {}
+  /// Last of all, since it may raise the errors of earlier steps.
+  virtual void poll() {}
+};
 
-  /// Records this thread's work until `finish`.
-  explicit Recording(std::unique_ptr<kernels::Capture> capture);
-  ~Recording();
-  Recording(const Recording&) = delete;
-  Recording& operator=(const Recording&) = delete;
+class CapturedStep {
+ public:
+  /// Captures this thread's work until `finish`.
+  explicit CapturedStep(std::unique_ptr<kernels::Capture> capture);
+  ~CapturedStep();
+  CapturedStep(const CapturedStep&) = delete;
+  CapturedStep& operator=(const CapturedStep&) = delete;
 
-  /// Never that of another recording, and never 0.
+  /// Never that of another capture, and never 0.
   uint64_t id() const { return id_; }
   kernels::Capture& capture() const { return *capture_; }
 
-  /// The one T for the owner of `lifeline`, made from `arguments` if this is the first time. It is not
-  /// used once that owner is gone.
+  /// The one hook of type T for `owner`, made from `arguments` if this is the first time. If the owner is
+  /// destroyed or moved, the capture no longer holds and the hook is not called again.
   template <class T, class... Arguments>
-  T& part(const Lifeline& lifeline, Arguments&&... arguments) {
-    const std::shared_ptr<const void> token = token_of(lifeline);
-    Part*& known = index_[{token.get(), typeid(T)}];
+  T& hook(const HookOwner& owner, Arguments&&... arguments) {
+    const std::shared_ptr<const void> token = token_of(owner);
+    ReplayHook*& known = index_[{token.get(), typeid(T)}];
     if (known == nullptr) {
       auto made = std::make_unique<T>(std::forward<Arguments>(arguments)...);
-      known = parts_.emplace_back(Entry{token, std::move(made)}).part.get();
+      known = hooks_.emplace_back(Entry{token, std::move(made)}).hook.get();
     }
     return static_cast<T&>(*known);
   }
 
-  /// `is_new` if the step has just made it.
+  /// Remembers that the step uses the tensor's memory. `is_new` if the step has just allocated it.
   void note(const TensorImpl& tensor, bool is_new);
 
-  /// Stops recording, and runs the work for the first time. If that throws, none of it ran.
+  /// Stops capturing, and runs the work for the first time. If that throws, none of it ran.
   void finish();
+  /// These two give the first answer of any hook, or for `change` of any tensor that the step uses.
   std::string left_open() const;
   std::string change() const;
   /// Needs an empty `change()`.
@@ -75,7 +88,7 @@ class Recording {
  private:
   struct Entry {
     std::weak_ptr<const void> owner;
-    std::unique_ptr<Part> part;
+    std::unique_ptr<ReplayHook> hook;
   };
 
   struct Memory {
@@ -90,15 +103,15 @@ class Recording {
     std::string change() const;
   };
 
-  static std::shared_ptr<const void> token_of(const Lifeline& lifeline);
+  static std::shared_ptr<const void> token_of(const HookOwner& owner);
   void count_writes();
 
   std::unique_ptr<kernels::Capture> capture_;
   uint64_t id_;
-  std::vector<Entry> parts_;
+  std::vector<Entry> hooks_;
   std::vector<Memory> memory_;
-  // While it records. The weak pointers above keep these addresses from being used again.
-  std::map<std::pair<const void*, std::type_index>, Part*> index_;
+  // While it captures. The weak pointers above keep these addresses from being used again.
+  std::map<std::pair<const void*, std::type_index>, ReplayHook*> index_;
   std::unordered_set<const Storage*> seen_;
 };
 

@@ -4,15 +4,16 @@
 
 namespace lockstep::detail {
 
-/// A member by which a `Recording` learns that its owner was destroyed or moved.
-class Lifeline {
+/// A member of any object that has a `ReplayHook`. Through it a `CapturedStep` learns that the object was
+/// destroyed or moved. This header keeps its place because released headers include it.
+class HookOwner {
  public:
-  Lifeline() = default;
-  Lifeline(Lifeline&& other) noexcept { other.token_.reset(); }
-  Lifeline& operator=(Lifeline&& /*other*/) noexcept { return *this; }
+  HookOwner() = default;
+  HookOwner(HookOwner&& other) noexcept { other.token_.reset(); }
+  HookOwner& operator=(HookOwner&& /*other*/) noexcept { return *this; }
 
  private:
-  friend class Recording;
+  friend class CapturedStep;
 
   mutable std::shared_ptr<const void> token_;  ///< made when it is first needed
 };

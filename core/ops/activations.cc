@@ -22,8 +22,8 @@ Tensor leaky_relu(Ref x, double negative_slope) {
   check_floating("leaky_relu", x);
   const Tensor y = map<formula::Gate>("leaky_relu", {x, x, negative_slope});
   // The next layer saves the output anyway, and it has the input's sign unless the slope is negative.
-  return record("leaky_relu", y, {x}, {negative_slope < 0 ? x : y}, [negative_slope](Backward& pass) {
-    pass.give(0, gated(pass.grad(), pass.saved(0), negative_slope));
+  return record("leaky_relu", y, {x}, {negative_slope < 0 ? x : y}, [negative_slope](GradContext& ctx) {
+    ctx.give(0, gated(ctx.grad(), ctx.saved(0), negative_slope));
   });
 }
 

@@ -22,11 +22,11 @@ namespace {
 enum ScoreInput { kScores, kScoreBias, kAdditiveMask };
 enum SavedValue { kWeights, kDropped };
 
-void fused_backward(Backward& pass, double scale) {
-  const Tensor weights = pass.saved(kWeights);
-  const Tensor g = pass.grad().contiguous();
+void fused_backward(GradContext& ctx, double scale) {
+  const Tensor weights = ctx.saved(kWeights);
+  const Tensor g = ctx.grad().contiguous();
   const auto allocate_like = [&] { return allocate("backward", g.shape(), g.dtype(), g.device()); };
-  const bool both = scale != 1 && (pass.needs(kScoreBias) || pass.needs(kAdditiveMask));
+  const bool both = scale != 1 && (ctx.needs(kScoreBias) || ctx.needs(kAdditiveMask));
   const Tensor dscores = allocate_like();
   const Tensor daddends = both ? allocate_like() : dscores;
   if (g.numel() > 0) {
@@ -36,23 +36,23 @@ void fused_backward(Backward& pass, double scale) {
                                                     .keys = g.size(-1),
                                                     .scale = scale,
                                                     .weights = data(weights),
-                                                    .dropped = data(pass.saved(kDropped)),
+                                                    .dropped = data(ctx.saved(kDropped)),
                                                     .dy = data(g),
                                                     .dscores = data(dscores),
                                                     .daddends = both ? data(daddends) : nullptr});
   }
-  pass.give(kScores, dscores);
-  pass.give(kScoreBias, daddends);
-  pass.give(kAdditiveMask, daddends);
+  ctx.give(kScores, dscores);
+  ctx.give(kScoreBias, daddends);
+  ctx.give(kAdditiveMask, daddends);
 }
 
 /// The same in plain ops, which can be differentiated again.
-void plain_backward(Backward& pass, double scale) {
-  const Tensor pulls = widened("backward", pass.grad()) * pass.saved(kDropped);
-  const Tensor daddends = pulls - pass.saved(kWeights) * pulls.sum(-1, true);
-  if (pass.needs(kScores)) pass.give(kScores, daddends * scale);
-  pass.give(kScoreBias, daddends);
-  pass.give(kAdditiveMask, daddends);
+void plain_backward(GradContext& ctx, double scale) {
+  const Tensor pulls = widened("backward", ctx.grad()) * ctx.saved(kDropped);
+  const Tensor daddends = pulls - ctx.saved(kWeights) * pulls.sum(-1, true);
+  if (ctx.needs(kScores)) ctx.give(kScores, daddends * scale);
+  ctx.give(kScoreBias, daddends);
+  ctx.give(kAdditiveMask, daddends);
 }
 
 /// A bias or a mask as the kernel takes it: with dense rows, and still broadcast in the other dimensions.
@@ -98,8 +98,8 @@ Tensor attention_weights(const char* op, const Tensor& scores, const AttentionOp
                                   .dropped = data(dropped)});
   }
   const auto recorded = [&](const Tensor& output) {
-    return record(op, output, {scores, options.bias, additive}, {weights, output}, [scale](Backward& pass) {
-      (thread_modes.grad ? plain_backward : fused_backward)(pass, scale);
+    return record(op, output, {scores, options.bias, additive}, {weights, output}, [scale](GradContext& ctx) {
+      (thread_modes.grad ? plain_backward : fused_backward)(ctx, scale);
     });
   };
   // With dropout, only a higher derivative goes through the weights' own node.

@@ -21,7 +21,7 @@ Tensor narrow_values(const Tensor& x, DType target) {
   thread_local LastCast last;
   const std::shared_ptr<Node>& node = x.impl().node;
   // A checkpoint must see the same work each time that it runs its function.
-  const bool may_share = node != nullptr && current_tape == nullptr;
+  const bool may_share = node != nullptr && current_observer == nullptr;
   if (may_share && last.source.lock() == node && last.version == version(x) && last.dtype == target) {
     if (const std::shared_ptr<Storage> values = last.values.lock()) {
       Tensor shared = borrow(values->buffer.data(), x.shape(), target, x.device());

@@ -51,14 +51,14 @@ Tensor convolve(const char* op, Result result, const ConvGeometry& geometry, con
   if (bias.defined())
     map_into<formula::Add>(op, out, {out, bias.detach().reshape({out.size(1), 1, 1})}, out.dtype());
   return record(op, out, {a.tensor, b.tensor, bias}, {{b.tensor, kFor<0>}, {a.tensor, kFor<1>}},
-                [op, result, geometry, roles = std::array{a.role, b.role}](Backward& pass) {
-                  const Tensor g = pass.grad().contiguous();
+                [op, result, geometry, roles = std::array{a.role, b.role}](GradContext& ctx) {
+                  const Tensor g = ctx.grad().contiguous();
                   for (const int i : {0, 1}) {
-                    if (pass.needs(i))
-                      pass.give(i,
-                                convolve(op, roles[i], geometry, {result, g}, {roles[1 - i], pass.saved(i)}));
+                    if (ctx.needs(i))
+                      ctx.give(i,
+                               convolve(op, roles[i], geometry, {result, g}, {roles[1 - i], ctx.saved(i)}));
                   }
-                  if (pass.needs(2)) pass.give(2, g.sum({0, 2, 3}));
+                  if (ctx.needs(2)) ctx.give(2, g.sum({0, 2, 3}));
                 });
 }
 
@@ -71,7 +71,7 @@ void check_arguments(const char* op, const Tensor& x, const Tensor& weight, int6
 
 /// Runs a convolution or its transpose on images that may lack the batch dimension.
 Tensor apply(const char* op, Result result, const Tensor& x, const Tensor& weight, const Tensor& bias,
-             int64_t groups, const Windows& windows) {
+             int64_t groups, const SlidingWindows& windows) {
   const ConvGeometry geometry{.batch = x.dim() == 4 ? x.size(0) : 1,
                               .in_channels = weight.size(1) * groups,
                               .out_channels = weight.size(0),
@@ -101,7 +101,7 @@ Tensor apply(const char* op, Result result, const Tensor& x, const Tensor& weigh
 Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, const Conv2dFuncOptions& options) {
   const char* op = "conv2d";
   check_arguments(op, x, weight, options.groups);
-  const Windows windows =
+  const SlidingWindows windows =
       make_windows(op, {weight.size(2), weight.size(3)}, options.stride, options.padding, options.dilation);
   return apply(op, Result::Y, x, weight, bias, options.groups, slide_over(op, windows, x.shape()));
 }
@@ -110,9 +110,9 @@ Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bia
                         const ConvTranspose2dFuncOptions& options) {
   const char* op = "conv_transpose2d";
   check_arguments(op, x, weight, options.groups);
-  Windows windows =
+  SlidingWindows windows =
       make_windows(op, {weight.size(2), weight.size(3)}, options.stride, options.padding, options.dilation);
-  const auto reverse = [&](kernels::Window& window, int64_t size, int64_t extra) {
+  const auto reverse = [&](kernels::SlidingWindow& window, int64_t size, int64_t extra) {
     if (extra < 0 || extra >= std::max(window.stride, window.dilation))
       fail(op, ": output_padding must be at least 0 and below the stride or the dilation, got ", extra);
     window.output = size;

@@ -62,22 +62,22 @@ struct Rows {
   }
 };
 
-Tensor fused_gradient(const Backward& pass, const Settings& settings) {
-  const Rows rows(pass.saved(kLogits), pass.saved(kTarget), pass.saved(kWeight));
-  const Tensor g = pass.grad().contiguous();
+Tensor fused_gradient(const GradContext& ctx, const Settings& settings) {
+  const Rows rows(ctx.saved(kLogits), ctx.saved(kTarget), ctx.saved(kWeight));
+  const Tensor g = ctx.grad().contiguous();
   Tensor dx = allocate("backward", rows.logits.shape(), rows.logits.dtype(), g.device());
   kernels::dispatch(
       "backward", g.device(),
       kernels::CrossEntropyGrad{
-          .forward = rows.call(settings, pass.saved(kStatistics)), .dlosses = data(g), .dlogits = data(dx)});
+          .forward = rows.call(settings, ctx.saved(kStatistics)), .dlosses = data(g), .dlogits = data(dx)});
   return dx;
 }
 
 /// The same in plain ops, which can be differentiated again.
-Tensor plain_gradient(const Backward& pass, const Settings& settings) {
-  Tensor x = widened(kOp, classes_last(pass.saved(kLogits)));
-  Tensor g = pass.grad().unsqueeze(-1);
-  Tensor shares = pass.saved(kTarget);
+Tensor plain_gradient(const GradContext& ctx, const Settings& settings) {
+  Tensor x = widened(kOp, classes_last(ctx.saved(kLogits)));
+  Tensor g = ctx.grad().unsqueeze(-1);
+  Tensor shares = ctx.saved(kTarget);
   const int64_t classes = x.size(-1);
   if (is_floating_point(shares.dtype())) {
     shares = classes_last(shares);
@@ -90,7 +90,7 @@ Tensor plain_gradient(const Backward& pass, const Settings& settings) {
   }
   shares =
       shares.to(x.dtype()) * (1 - settings.smoothing) + settings.smoothing / static_cast<double>(classes);
-  if (const Tensor weight = pass.saved(kWeight); weight.defined()) shares = shares * weight.to(x.dtype());
+  if (const Tensor weight = ctx.saved(kWeight); weight.defined()) shares = shares * weight.to(x.dtype());
   return g * (softmax(x, -1) * shares.sum(-1, true) - shares);
 }
 
@@ -111,8 +111,8 @@ ItemLosses item_cross_entropy(const Tensor& logits, const Tensor& target, const 
   call.label_weights = data(result.label_weights);
   kernels::dispatch(kOp, logits.device(), call);
   raise_known_fault(logits.device());
-  record(kOp, result.losses, {logits}, {logits, target, weight, statistics}, [settings](Backward& pass) {
-    pass.give(0, classes_second((thread_modes.grad ? plain_gradient : fused_gradient)(pass, settings)));
+  record(kOp, result.losses, {logits}, {logits, target, weight, statistics}, [settings](GradContext& ctx) {
+    ctx.give(0, classes_second((thread_modes.grad ? plain_gradient : fused_gradient)(ctx, settings)));
   });
   return result;
 }

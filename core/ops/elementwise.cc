@@ -22,37 +22,36 @@ void check_bool(const char* op, const Tensor& x) {
 template <class F>
 Tensor flat(const char* op, const Tensor& x) {
   if (F::kKind == formula::Kind::Real && !is_floating_point(x.dtype())) return x.clone();
-  return record(op, map<F>(op, {x}), {x}, {}, [](Backward& pass) { pass.give(0, zeros_like(pass.grad())); });
+  return record(op, map<F>(op, {x}), {x}, {}, [](GradContext& ctx) { ctx.give(0, zeros_like(ctx.grad())); });
 }
 
 /// `maximum` or `minimum`. An input gets the gradient unless it loses, and half of it in a tie.
 template <class F>
 Tensor extreme(const char* op, Arg a, Arg b) {
-  return record(op, map<F>(op, {a, b}), {a, b}, {a, b}, [](Backward& pass) {
-    const Tensor shared = where(pass.operand(0) == pass.operand(1), pass.grad() / 2, pass.grad());
+  return record(op, map<F>(op, {a, b}), {a, b}, {a, b}, [](GradContext& ctx) {
+    const Tensor shared = where(ctx.operand(0) == ctx.operand(1), ctx.grad() / 2, ctx.grad());
     for (const int i : {0, 1}) {
       const int loser = std::is_same_v<F, formula::Maximum> ? i : 1 - i;
-      if (pass.needs(i)) pass.give(i, where(pass.operand(loser) < pass.operand(1 - loser), 0, shared));
+      if (ctx.needs(i)) ctx.give(i, where(ctx.operand(loser) < ctx.operand(1 - loser), 0, shared));
     }
   });
 }
 
-void pow_backward(Backward& pass) {
-  const Tensor& g = pass.grad();
-  const TensorOrScalar base = pass.operand(0);
-  const TensorOrScalar exponent = pass.operand(1);
+void pow_backward(GradContext& ctx) {
+  const Tensor& g = ctx.grad();
+  const TensorOrScalar base = ctx.operand(0);
+  const TensorOrScalar exponent = ctx.operand(1);
   // x^0 and 0^e are constant, but their formulas would give 0 * inf.
-  if (pass.needs(0) && exponent.is_scalar()) {
+  if (ctx.needs(0) && exponent.is_scalar()) {
     const double e = exponent.real();
-    pass.give(0, e == 0 ? zeros_like(g) : g * (pow(base.tensor().to(g.dtype()), e - 1) * e));
-  } else if (pass.needs(0)) {
+    ctx.give(0, e == 0 ? zeros_like(g) : g * (pow(base.tensor().to(g.dtype()), e - 1) * e));
+  } else if (ctx.needs(0)) {
     const Tensor e = exponent.tensor().to(g.dtype());
-    pass.give(0, g * (pow(where((base == 0) & (e == 0), 1, base), e - 1) * e));
+    ctx.give(0, g * (pow(where((base == 0) & (e == 0), 1, base), e - 1) * e));
   }
-  if (!pass.needs(1)) return;
-  if (base.is_scalar())
-    return pass.give(1, g * pass.saved(2) * (base.real() == 0 ? 0 : std::log(base.real())));
-  pass.give(1, g * pass.saved(2) * log(where(base == 0, 1, base).to(g.dtype())));
+  if (!ctx.needs(1)) return;
+  if (base.is_scalar()) return ctx.give(1, g * ctx.saved(2) * (base.real() == 0 ? 0 : std::log(base.real())));
+  ctx.give(1, g * ctx.saved(2) * log(where(base == 0, 1, base).to(g.dtype())));
 }
 
 }  // namespace
@@ -60,13 +59,13 @@ void pow_backward(Backward& pass) {
 Tensor operator-(Ref x) {
   if (x.dtype() == DType::Bool) fail("neg: a bool tensor cannot be negated; use ~");
   return record("neg", map<formula::Neg>("neg", {x}), {x}, {},
-                [](Backward& pass) { pass.give(0, -pass.grad()); });
+                [](GradContext& ctx) { ctx.give(0, -ctx.grad()); });
 }
 
 Tensor operator+(Arg a, Arg b) {
-  return record("add", map<formula::Add>("add", {a, b}), {a, b}, {}, [](Backward& pass) {
-    pass.give(0, pass.grad());
-    pass.give(1, pass.grad());
+  return record("add", map<formula::Add>("add", {a, b}), {a, b}, {}, [](GradContext& ctx) {
+    ctx.give(0, ctx.grad());
+    ctx.give(1, ctx.grad());
   });
 }
 
@@ -74,27 +73,27 @@ Tensor operator-(Arg a, Arg b) {
   const Tensor y = map<formula::Sub>("sub", {a, b});
   if (y.dtype() == DType::Bool)
     fail("sub: bool tensors cannot be subtracted; use != or convert them with to()");
-  return record("sub", y, {a, b}, {}, [](Backward& pass) {
-    pass.give(0, pass.grad());
-    if (pass.needs(1)) pass.give(1, -sum_to(pass.grad(), pass.input_shape(1)));
+  return record("sub", y, {a, b}, {}, [](GradContext& ctx) {
+    ctx.give(0, ctx.grad());
+    if (ctx.needs(1)) ctx.give(1, -sum_to(ctx.grad(), ctx.input_shape(1)));
   });
 }
 
 Tensor operator*(Arg a, Arg b) {
   return record("mul", map<formula::Mul>("mul", {a, b}), {a, b}, {{b, kFor<0>}, {a, kFor<1>}},
-                [](Backward& pass) {
+                [](GradContext& ctx) {
                   for (const int i : {0, 1}) {
-                    if (pass.needs(i)) pass.give(i, pass.grad() * pass.operand(i));
+                    if (ctx.needs(i)) ctx.give(i, ctx.grad() * ctx.operand(i));
                   }
                 });
 }
 
 Tensor operator/(Arg a, Arg b) {
   const Tensor y = map<formula::Div>("div", {a, b});
-  return record("div", y, {a, b}, {b, {y, kFor<1>}}, [](Backward& pass) {
-    const Tensor share = pass.grad() / pass.operand(0);
-    pass.give(0, share);
-    if (pass.needs(1)) pass.give(1, -share * pass.saved(1));
+  return record("div", y, {a, b}, {b, {y, kFor<1>}}, [](GradContext& ctx) {
+    const Tensor share = ctx.grad() / ctx.operand(0);
+    ctx.give(0, share);
+    if (ctx.needs(1)) ctx.give(1, -share * ctx.saved(1));
   });
 }
 
@@ -139,9 +138,9 @@ Tensor minimum(Arg a, Arg b) { return extreme<formula::Minimum>("minimum", a, b)
 Tensor where(Ref condition, Arg a, Arg b) {
   check_bool("where", condition);
   return record("where", map<formula::Where>("where", {condition, a, b}, result_type({a, b})), {a, b},
-                {condition}, [](Backward& pass) {
-                  if (pass.needs(0)) pass.give(0, where(pass.saved(0), pass.grad(), 0));
-                  if (pass.needs(1)) pass.give(1, where(pass.saved(0), 0, pass.grad()));
+                {condition}, [](GradContext& ctx) {
+                  if (ctx.needs(0)) ctx.give(0, where(ctx.saved(0), ctx.grad(), 0));
+                  if (ctx.needs(1)) ctx.give(1, where(ctx.saved(0), 0, ctx.grad()));
                 });
 }
 
@@ -151,27 +150,27 @@ Tensor clamp(Ref x, Arg min, Arg max) {
                    : !min.defined() ? map<formula::Minimum>("clamp", {x, max})
                                     : map<formula::Clamp>("clamp", {x, min, max});
   // The gradient goes to whichever argument the result equals, and to x first.
-  return record("clamp", y, {x, min, max}, {y, x, {max, kFor<1, 2>}}, [](Backward& pass) {
-    const Tensor inside = pass.saved(0) == pass.saved(1);
-    if (pass.needs(0)) pass.give(0, where(inside, pass.grad(), 0));
-    if (!pass.needs(1) && !pass.needs(2)) return;
-    const Tensor outside = where(inside, 0, pass.grad());
-    if (!pass.operand(2).defined()) return pass.give(1, outside);
-    const Tensor at_max = pass.saved(0) == pass.operand(2);
-    if (pass.needs(1)) pass.give(1, where(at_max, 0, outside));
-    if (pass.needs(2)) pass.give(2, where(at_max, outside, 0));
+  return record("clamp", y, {x, min, max}, {y, x, {max, kFor<1, 2>}}, [](GradContext& ctx) {
+    const Tensor inside = ctx.saved(0) == ctx.saved(1);
+    if (ctx.needs(0)) ctx.give(0, where(inside, ctx.grad(), 0));
+    if (!ctx.needs(1) && !ctx.needs(2)) return;
+    const Tensor outside = where(inside, 0, ctx.grad());
+    if (!ctx.operand(2).defined()) return ctx.give(1, outside);
+    const Tensor at_max = ctx.saved(0) == ctx.operand(2);
+    if (ctx.needs(1)) ctx.give(1, where(at_max, 0, outside));
+    if (ctx.needs(2)) ctx.give(2, where(at_max, outside, 0));
   });
 }
 
 Tensor lerp(Ref start, Ref end, Arg weight) {
   return record("lerp", map<formula::Lerp>("lerp", {start, end, weight}), {start, end, weight},
-                {{weight, kFor<0, 1>}, {start, kFor<2>}, {end, kFor<2>}}, [](Backward& pass) {
-                  if (pass.needs(0) || pass.needs(1)) {
-                    const Tensor to_end = pass.grad() * pass.operand(0);
-                    if (pass.needs(0)) pass.give(0, pass.grad() - to_end);
-                    pass.give(1, to_end);
+                {{weight, kFor<0, 1>}, {start, kFor<2>}, {end, kFor<2>}}, [](GradContext& ctx) {
+                  if (ctx.needs(0) || ctx.needs(1)) {
+                    const Tensor to_end = ctx.grad() * ctx.operand(0);
+                    if (ctx.needs(0)) ctx.give(0, ctx.grad() - to_end);
+                    ctx.give(1, to_end);
                   }
-                  if (pass.needs(2)) pass.give(2, pass.grad() * (pass.saved(2) - pass.saved(1)));
+                  if (ctx.needs(2)) ctx.give(2, ctx.grad() * (ctx.saved(2) - ctx.saved(1)));
                 });
 }
 
@@ -182,9 +181,9 @@ Tensor round(Ref x) { return flat<formula::Round>("round", x); }
 
 Tensor square(Ref x) {
   return record("square", map<formula::Mul>("square", {x, x}, autocast_wide(x.dtype())), {x}, {x},
-                [](Backward& pass) {
-                  const Tensor in = pass.saved(0);
-                  pass.give(0, scaled_product(pass.grad(), in, 2, in.dtype()));
+                [](GradContext& ctx) {
+                  const Tensor in = ctx.saved(0);
+                  ctx.give(0, scaled_product(ctx.grad(), in, 2, in.dtype()));
                 });
 }
 

@@ -60,7 +60,7 @@ void detail::begin_write(const char* op, const Tensor& destination, Operands sou
          "gradient; use the op that returns a new tensor, or write under NoGrad");
   }
   check_writable(op, destination);
-  if (current_tape != nullptr) current_tape->check_write(op, destination);
+  if (current_observer != nullptr) current_observer->check_write(op, destination);
   ++version(destination);
 }
 

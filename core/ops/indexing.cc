@@ -62,7 +62,7 @@ Tensor scatter_add(const char* op, const Shape& shape, int dim, const Tensor& in
     raise_known_fault(source.device());
   }
   return record(op, sums, {source}, {index},
-                [op, dim](Backward& pass) { pass.give(0, gather(op, pass.grad(), dim, pass.saved(0))); });
+                [op, dim](GradContext& ctx) { ctx.give(0, gather(op, ctx.grad(), dim, ctx.saved(0))); });
 }
 
 Tensor select_along(const char* op, const Tensor& x, int dim, const Tensor& index) {
@@ -97,8 +97,8 @@ void sum_rows(const Deposit& into, const Tensor& grad, const Tensor& indices, in
 Tensor embedding_gradient(const Tensor& g, const Tensor& indices, const Shape& shape, int64_t padding) {
   const Tensor sums = allocate("embedding", shape, kernels::compute_dtype(g.dtype()), g.device());
   sum_rows({.buffer = sums, .accumulate = false, .factor = 1}, g, indices, padding);
-  return record("embedding", sums, {g}, {indices}, [padding](Backward& pass) {
-    pass.give(0, where((pass.saved(0) == padding).unsqueeze(-1), 0, embedding(pass.saved(0), pass.grad())));
+  return record("embedding", sums, {g}, {indices}, [padding](GradContext& ctx) {
+    ctx.give(0, where((ctx.saved(0) == padding).unsqueeze(-1), 0, embedding(ctx.saved(0), ctx.grad())));
   });
 }
 
@@ -125,8 +125,8 @@ Tensor detail::gather(const char* op, const Tensor& x, int dim, const Tensor& in
                            .dim = indexed_dim(op, x, dim),
                            .walk = {out.shape(), {&indices.strides(), &strides}}});
   raise_known_fault(x.device());
-  return record(op, out, {x}, {indices}, [op, dim](Backward& pass) {
-    pass.give(0, scatter_add(op, pass.input_shape(0), dim, pass.saved(0), pass.grad()));
+  return record(op, out, {x}, {indices}, [op, dim](GradContext& ctx) {
+    ctx.give(0, scatter_add(op, ctx.input_shape(0), dim, ctx.saved(0), ctx.grad()));
   });
 }
 
@@ -149,12 +149,10 @@ Tensor embedding(const Tensor& indices, const Tensor& weight, std::optional<int6
   const Tensor out =
       select_along("embedding", weight.detach(), 0, indices).view(join(indices.shape(), weight.size(1)));
   const int64_t padding = padding_idx ? (*padding_idx + rows) % rows : -1;
-  return record("embedding", out, {weight}, {indices}, [padding](Backward& pass) {
-    const auto write = [&](const Deposit& deposit) {
-      sum_rows(deposit, pass.grad(), pass.saved(0), padding);
-    };
-    if (pass.deposit(0, std::cref(write))) return;
-    pass.give(0, embedding_gradient(pass.grad(), pass.saved(0), pass.input_shape(0), padding));
+  return record("embedding", out, {weight}, {indices}, [padding](GradContext& ctx) {
+    const auto write = [&](const Deposit& deposit) { sum_rows(deposit, ctx.grad(), ctx.saved(0), padding); };
+    if (ctx.deposit(0, std::cref(write))) return;
+    ctx.give(0, embedding_gradient(ctx.grad(), ctx.saved(0), ctx.input_shape(0), padding));
   });
 }
 

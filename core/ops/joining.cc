@@ -29,9 +29,9 @@ Tensor cat(const std::vector<Tensor>& tensors, int dim) {
   for (size_t i = 0; i < tensors.size(); ++i) copy_into(out.slice(dim, starts[i], starts[i + 1]), tensors[i]);
   const std::vector<TensorOrScalar> inputs(tensors.begin(), tensors.end());
   if (!should_record("cat", out, inputs)) return out;
-  attach("cat", out, inputs, {}, [dim, starts = std::move(starts)](Backward& pass) {
+  attach("cat", out, inputs, {}, [dim, starts = std::move(starts)](GradContext& ctx) {
     for (int i = 0; i + 1 < std::ssize(starts); ++i) {
-      if (pass.needs(i)) pass.give(i, pass.grad().slice(dim, starts[i], starts[i + 1]));
+      if (ctx.needs(i)) ctx.give(i, ctx.grad().slice(dim, starts[i], starts[i + 1]));
     }
   });
   return out;

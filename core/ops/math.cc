@@ -11,40 +11,40 @@ Tensor widened(const char* op, const Tensor& x) {
 
 Tensor div_or_zero(const Tensor& a, const Tensor& b) {
   const Tensor y = map<formula::DivOrZero>("div", {a, b});
-  return record("div", y, {a, b}, {b, {y, kFor<1>}}, [](Backward& pass) {
-    const Tensor share = div_or_zero(pass.grad(), pass.saved(0));
-    pass.give(0, share);
-    if (pass.needs(1)) pass.give(1, -share * pass.saved(1));
+  return record("div", y, {a, b}, {b, {y, kFor<1>}}, [](GradContext& ctx) {
+    const Tensor share = div_or_zero(ctx.grad(), ctx.saved(0));
+    ctx.give(0, share);
+    if (ctx.needs(1)) ctx.give(1, -share * ctx.saved(1));
   });
 }
 
 Tensor gated(const Tensor& x, const Tensor& gate, double slope) {
   // The gate is an input so that a second derivative by it is zero instead of "unused".
   return record("relu", map<formula::Gate>("relu", {x, gate, slope}, x.dtype()), {x, gate}, {{gate, kFor<0>}},
-                [slope](Backward& pass) {
-                  if (pass.needs(0)) pass.give(0, gated(pass.grad(), pass.saved(0), slope));
+                [slope](GradContext& ctx) {
+                  if (ctx.needs(0)) ctx.give(0, gated(ctx.grad(), ctx.saved(0), slope));
                 });
 }
 
 Tensor scaled_product(const Tensor& a, const Tensor& b, double factor, DType dtype) {
   const Tensor y = allocate("mul", try_broadcast(a.shape(), b.shape()).value_or(Shape()), dtype, a.device());
   map_into<formula::Product>("mul", y, {a, b, factor}, promote(a.dtype(), b.dtype()));
-  return record("mul", y, {a, b}, {{b, kFor<0>}, {a, kFor<1>}}, [factor](Backward& pass) {
+  return record("mul", y, {a, b}, {{b, kFor<0>}, {a, kFor<1>}}, [factor](GradContext& ctx) {
     for (const int i : {0, 1}) {
-      if (!pass.needs(i)) continue;
-      const Tensor other = pass.saved(i);
-      pass.give(i, scaled_product(pass.grad(), other, factor, promote(pass.grad().dtype(), other.dtype())));
+      if (!ctx.needs(i)) continue;
+      const Tensor other = ctx.saved(i);
+      ctx.give(i, scaled_product(ctx.grad(), other, factor, promote(ctx.grad().dtype(), other.dtype())));
     }
   });
 }
 
 Tensor mul_add(const Tensor& a, const Tensor& b, const Tensor& c, DType dtype) {
   return record("mul_add", map<formula::MulAdd>("mul_add", {a, b, c}, dtype), {a, b, c},
-                {{b, kFor<0>}, {a, kFor<1>}}, [](Backward& pass) {
+                {{b, kFor<0>}, {a, kFor<1>}}, [](GradContext& ctx) {
                   for (const int i : {0, 1}) {
-                    if (pass.needs(i)) pass.give(i, pass.grad() * pass.saved(i));
+                    if (ctx.needs(i)) ctx.give(i, ctx.grad() * ctx.saved(i));
                   }
-                  pass.give(2, pass.grad());
+                  ctx.give(2, ctx.grad());
                 });
 }
 

@@ -27,8 +27,8 @@ template <class F>
 Tensor unary(const char* op, const Tensor& x, From from, Tensor (*gradient)(const Tensor&, const Tensor&),
              Range range = Range::Ordinary) {
   const Tensor y = map<F>(op, {x}, range == Range::Wide ? autocast_wide(x.dtype()) : x.dtype());
-  return record(op, y, {x}, {from == From::Input ? x : y}, [gradient](Backward& pass) {
-    pass.give(0, gradient(pass.grad(), pass.saved(0).to(pass.grad().dtype())));
+  return record(op, y, {x}, {from == From::Input ? x : y}, [gradient](GradContext& ctx) {
+    ctx.give(0, gradient(ctx.grad(), ctx.saved(0).to(ctx.grad().dtype())));
   });
 }
 

@@ -85,7 +85,7 @@ Tensor product(const char* op, const Factor& a, const Factor& b, const Tensor& b
 
 /// Hands a * b to an input as its gradient, where it can straight into the f32 or f64 array that collects it.
 /// Returns the sums of the rows of `a`, if `with_sums` and that came for free.
-Tensor give_product(Backward& pass, int input, const char* op, Factor a, Factor b, bool interleaved,
+Tensor give_product(GradContext& ctx, int input, const char* op, Factor a, Factor b, bool interleaved,
                     bool with_sums = false) {
   Tensor sums;
   const auto write = [&](const Deposit& deposit) {
@@ -107,8 +107,7 @@ Tensor give_product(Backward& pass, int input, const char* op, Factor a, Factor 
                                     .tf32 = thread_modes.tf32});
   };
   const bool is_plain = a.tensor.dim() == 2 && a.tensor.numel() > 0 && b.tensor.numel() > 0;
-  if (!is_plain || !pass.deposit(input, std::cref(write)))
-    pass.give(input, product(op, a, b, {}, interleaved));
+  if (!is_plain || !ctx.deposit(input, std::cref(write))) ctx.give(input, product(op, a, b, {}, interleaved));
   return sums;
 }
 
@@ -116,20 +115,20 @@ Tensor give_product(Backward& pass, int input, const char* op, Factor a, Factor 
 Tensor product(const char* op, const Factor& a, const Factor& b, const Tensor& bias, bool interleaved) {
   return record(op, multiply(op, a, b, bias, interleaved), {a.tensor, b.tensor, bias},
                 {{b.tensor, kFor<0>}, {a.tensor, kFor<1>}},
-                [op, flip_a = a.transposed, flip_b = b.transposed, weave_a = is_interleaved(a.tensor),
-                 weave_b = is_interleaved(b.tensor)](Backward& pass) {
-                  const Tensor& g = pass.grad();
-                  if (pass.needs(0)) {
-                    flip_a ? give_product(pass, 0, op, {pass.saved(0), flip_b}, {g, true}, weave_a)
-                           : give_product(pass, 0, op, {g}, {pass.saved(0), !flip_b}, weave_a);
+                [op, flip_a = a.transposed, flip_b = b.transposed, interleaved_a = is_interleaved(a.tensor),
+                 interleaved_b = is_interleaved(b.tensor)](GradContext& ctx) {
+                  const Tensor& g = ctx.grad();
+                  if (ctx.needs(0)) {
+                    flip_a ? give_product(ctx, 0, op, {ctx.saved(0), flip_b}, {g, true}, interleaved_a)
+                           : give_product(ctx, 0, op, {g}, {ctx.saved(0), !flip_b}, interleaved_a);
                   }
                   Tensor sums;
-                  if (pass.needs(1)) {
-                    sums = flip_b ? give_product(pass, 1, op, {g, true}, {pass.saved(1), flip_a}, weave_b,
-                                                 pass.needs(2))
-                                  : give_product(pass, 1, op, {pass.saved(1), !flip_a}, {g}, weave_b);
+                  if (ctx.needs(1)) {
+                    sums = flip_b ? give_product(ctx, 1, op, {g, true}, {ctx.saved(1), flip_a}, interleaved_b,
+                                                 ctx.needs(2))
+                                  : give_product(ctx, 1, op, {ctx.saved(1), !flip_a}, {g}, interleaved_b);
                   }
-                  pass.give(2, sums.defined() ? sums : g);
+                  ctx.give(2, sums.defined() ? sums : g);
                 });
 }
 

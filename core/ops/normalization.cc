@@ -81,52 +81,52 @@ struct Plain {
   Tensor z;
 };
 
-void fused_second_backward(Backward& pass, const Norm& norm) {
-  const Tensor x = pass.saved(kInput);
-  const Tensor u = pass.grad().contiguous();
-  const Tensor by_x = allocate_if(pass.needs(kInput), x);
-  const Tensor by_dy = allocate_if(pass.needs(kIncoming), x);
-  const Tensor by_weight = allocate_channels_if(pass.needs(kWeight), norm, x);
+void fused_second_backward(GradContext& ctx, const Norm& norm) {
+  const Tensor x = ctx.saved(kInput);
+  const Tensor u = ctx.grad().contiguous();
+  const Tensor by_x = allocate_if(ctx.needs(kInput), x);
+  const Tensor by_dy = allocate_if(ctx.needs(kIncoming), x);
+  const Tensor by_weight = allocate_channels_if(ctx.needs(kWeight), norm, x);
   kernels::dispatch(
       "backward", x.device(),
-      kernels::NormalizeSecondGrad{.forward = call_for(norm, x, pass.saved(kWeight), pass.saved(kStatistics)),
-                                   .dy = data(pass.saved(kSavedIncoming)),
+      kernels::NormalizeSecondGrad{.forward = call_for(norm, x, ctx.saved(kWeight), ctx.saved(kStatistics)),
+                                   .dy = data(ctx.saved(kSavedIncoming)),
                                    .u = data(u),
                                    .by_x = data(by_x),
                                    .by_dy = data(by_dy),
                                    .by_weight = data(by_weight)});
-  pass.give(kInput, by_x);
-  pass.give(kWeight, by_weight);
-  pass.give(kIncoming, by_dy);
+  ctx.give(kInput, by_x);
+  ctx.give(kWeight, by_weight);
+  ctx.give(kIncoming, by_dy);
 }
 
 /// The formulas of `kernels::SecondMoments`.
-void plain_second_backward(Backward& pass, const Norm& norm) {
-  const Plain p(norm, pass.saved(kInput));
-  const Shape shape = pass.grad().shape();
-  const Tensor weight = pass.saved(kWeight);
-  const Tensor dy = p.grouped(pass.saved(kSavedIncoming));
-  const Tensor u = p.centre(p.grouped(pass.grad()));
+void plain_second_backward(GradContext& ctx, const Norm& norm) {
+  const Plain p(norm, ctx.saved(kInput));
+  const Shape shape = ctx.grad().shape();
+  const Tensor weight = ctx.saved(kWeight);
+  const Tensor dy = p.grouped(ctx.saved(kSavedIncoming));
+  const Tensor u = p.centre(p.grouped(ctx.grad()));
   const Tensor uz = p.mean(u * p.z);
   const Tensor by_g = p.inverse_std * (u - p.z * uz);
-  if (pass.needs(kIncoming)) pass.give(kIncoming, p.times(by_g, weight).view(shape));
-  if (pass.needs(kWeight)) pass.give(kWeight, Plain::by_channel(by_g * dy));
-  if (!pass.needs(kInput)) return;
+  if (ctx.needs(kIncoming)) ctx.give(kIncoming, p.times(by_g, weight).view(shape));
+  if (ctx.needs(kWeight)) ctx.give(kWeight, Plain::by_channel(by_g * dy));
+  if (!ctx.needs(kInput)) return;
   const Tensor g = p.centre(p.times(dy, weight));
   const Tensor gz = p.mean(g * p.z);
-  pass.give(kInput,
-            (-square(p.inverse_std) * (p.z * (p.mean(u * g) - 3 * uz * gz) + gz * u + uz * g)).view(shape));
+  ctx.give(kInput,
+           (-square(p.inverse_std) * (p.z * (p.mean(u * g) - 3 * uz * gz) + gz * u + uz * g)).view(shape));
 }
 
 /// Under `create_graph` the input's gradient is still fused, since gradient penalties differentiate it in
 /// every step.
-void norm_backward(Backward& pass, const char* op, const Norm& norm) {
-  const Tensor x = pass.saved(kInput);
-  const Tensor weight = pass.saved(kWeight);
-  const Tensor statistics = pass.saved(kStatistics);
-  const Tensor g = pass.grad().contiguous();
-  const bool affine = pass.needs(kWeight) || pass.needs(kBias);
-  const Tensor dx = allocate_if(pass.needs(kInput), x);
+void norm_backward(GradContext& ctx, const char* op, const Norm& norm) {
+  const Tensor x = ctx.saved(kInput);
+  const Tensor weight = ctx.saved(kWeight);
+  const Tensor statistics = ctx.saved(kStatistics);
+  const Tensor g = ctx.grad().contiguous();
+  const bool affine = ctx.needs(kWeight) || ctx.needs(kBias);
+  const Tensor dx = allocate_if(ctx.needs(kInput), x);
   Tensor dweight = allocate_channels_if(affine && !thread_modes.grad, norm, x);
   Tensor dbias = allocate_channels_if(dweight.defined(), norm, x);
   if (dx.defined() || dweight.defined()) {
@@ -138,18 +138,18 @@ void norm_backward(Backward& pass, const char* op, const Norm& norm) {
                                              .dbias = data(dbias)});
   }
   if (dx.defined()) {
-    pass.give(kInput, record(op, dx, {x, weight, g}, {x, weight, statistics, g}, [norm](Backward& second) {
-                (thread_modes.grad ? plain_second_backward : fused_second_backward)(second, norm);
-              }));
+    ctx.give(kInput, record(op, dx, {x, weight, g}, {x, weight, statistics, g}, [norm](GradContext& second) {
+               (thread_modes.grad ? plain_second_backward : fused_second_backward)(second, norm);
+             }));
   }
   if (affine && thread_modes.grad) {
     const Plain plain(norm, x);
     const Tensor dy = plain.grouped(g);
-    if (pass.needs(kWeight)) dweight = Plain::by_channel(dy * plain.z);
-    if (pass.needs(kBias)) dbias = Plain::by_channel(dy);
+    if (ctx.needs(kWeight)) dweight = Plain::by_channel(dy * plain.z);
+    if (ctx.needs(kBias)) dbias = Plain::by_channel(dy);
   }
-  pass.give(kWeight, dweight);
-  pass.give(kBias, dbias);
+  ctx.give(kWeight, dweight);
+  ctx.give(kBias, dbias);
 }
 
 /// A weight or a bias as the kernel takes it: flat, dense and in the compute type.
@@ -170,9 +170,9 @@ Normalized normalize(const char* op, const Norm& norm, const Tensor& input, cons
   const Tensor bias = channel_values(given_bias, x);
   const Tensor y = allocate(op, x.shape(), x.dtype(), x.device());
   if (x.numel() == 0) {
-    const auto give_zeros = [](Backward& pass) {
+    const auto give_zeros = [](GradContext& ctx) {
       for (const int i : {kInput, kWeight, kBias}) {
-        if (pass.needs(i)) pass.give(i, pass.grad().sum().expand(pass.input_shape(i)));
+        if (ctx.needs(i)) ctx.give(i, ctx.grad().sum().expand(ctx.input_shape(i)));
       }
     };
     return {record(op, y, {x, weight, bias}, {}, give_zeros), {}};
@@ -182,7 +182,7 @@ Normalized normalize(const char* op, const Norm& norm, const Tensor& input, cons
   call.bias = data(bias);
   call.y = data(y);
   kernels::dispatch(op, x.device(), call);
-  const auto backward = [op, norm](Backward& pass) { norm_backward(pass, op, norm); };
+  const auto backward = [op, norm](GradContext& ctx) { norm_backward(ctx, op, norm); };
   return {record(op, y, {x, weight, bias}, {x, weight, statistics}, backward), statistics};
 }
 

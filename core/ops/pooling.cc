@@ -11,12 +11,12 @@ using namespace detail;
 
 namespace {
 
-Windows pooling_windows(const char* op, const Tensor& x, Size2d size, std::optional<Size2d> stride,
-                        Size2d padding, Size2d dilation) {
+SlidingWindows pooling_windows(const char* op, const Tensor& x, Size2d size, std::optional<Size2d> stride,
+                               Size2d padding, Size2d dilation) {
   check_images(op, x);
-  const Windows windows =
+  const SlidingWindows windows =
       slide_over(op, make_windows(op, size, stride.value_or(size), padding, dilation), x.shape());
-  for (const kernels::Window& window : {windows.rows, windows.columns}) {
+  for (const kernels::SlidingWindow& window : {windows.rows, windows.columns}) {
     if (window.padding > window.size / 2)
       fail(op, ": the padding must be at most half the kernel size, got ", window.padding, " and ",
            window.size);
@@ -31,7 +31,7 @@ Shape with_plane(const Tensor& x, int64_t height, int64_t width) {
 }
 
 /// Averaging is linear, so it and its transpose are each other's gradient.
-Tensor average(const Tensor& x, const Windows& w, bool transposed) {
+Tensor average(const Tensor& x, const SlidingWindows& w, bool transposed) {
   const Shape shape = transposed ? with_plane(x, w.rows.input, w.columns.input)
                                  : with_plane(x, w.rows.output, w.columns.output);
   const Tensor out = allocate("avg_pool2d", shape, x.dtype(), x.device());
@@ -39,14 +39,15 @@ Tensor average(const Tensor& x, const Windows& w, bool transposed) {
   for_each("avg_pool2d", x.device(), out.numel(),
            kernels::AveragePool{data(dense), data(out), x.dtype(), transposed, w.rows, w.columns});
   return record("avg_pool2d", out, {x}, {},
-                [w, transposed](Backward& pass) { pass.give(0, average(pass.grad(), w, !transposed)); });
+                [w, transposed](GradContext& ctx) { ctx.give(0, average(ctx.grad(), w, !transposed)); });
 }
 
 }  // namespace
 
 Tensor max_pool2d(const Tensor& x, Size2d kernel_size, const MaxPool2dOptions& options) {
   const char* op = "max_pool2d";
-  const Windows w = pooling_windows(op, x, kernel_size, options.stride, options.padding, options.dilation);
+  const SlidingWindows w =
+      pooling_windows(op, x, kernel_size, options.stride, options.padding, options.dilation);
   const Tensor dense = x.contiguous();
   const Tensor indices = allocate(op, with_plane(x, w.rows.output, w.columns.output), DType::I64, x.device());
   for_each(op, x.device(), indices.numel(),

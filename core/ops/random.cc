@@ -26,25 +26,25 @@ struct detail::GeneratorImpl {
 
   RandomState position;
   kernels::Buffer on_device;
-  uint64_t made_in = current_recording != nullptr ? current_recording->id() : 0;
-  Lifeline lifeline;
+  uint64_t made_in = step_in_capture != nullptr ? step_in_capture->id() : 0;
+  HookOwner hook_owner;
 };
 
 namespace {
 
 /// A graph keeps its own counter for each generator, and advances it. The host writes it only when something
 /// else has moved the generator. One that the captured function makes starts afresh in each replay.
-class RecordedDraws final : public Recording::Part {
+class GeneratorHook final : public ReplayHook {
  public:
   /// A new generator starts at `source`, if there is one.
-  static RecordedDraws& of(GeneratorImpl& generator, RandomState* source = nullptr) {
-    return current_recording->part<RecordedDraws>(generator.lifeline, generator, source);
+  static GeneratorHook& of(GeneratorImpl& generator, RandomState* source = nullptr) {
+    return step_in_capture->hook<GeneratorHook>(generator.hook_owner, generator, source);
   }
 
-  RecordedDraws(GeneratorImpl& generator, RandomState* source)
-      : generator_(generator), device_(current_recording->capture().device()), expected_(generator.position) {
-    if (generator.made_in != current_recording->id()) {
-      state_ = static_cast<RandomState*>(current_recording->capture().constant(&expected_, sizeof expected_));
+  GeneratorHook(GeneratorImpl& generator, RandomState* source)
+      : generator_(generator), device_(step_in_capture->capture().device()), expected_(generator.position) {
+    if (generator.made_in != step_in_capture->id()) {
+      state_ = static_cast<RandomState*>(step_in_capture->capture().constant(&expected_, sizeof expected_));
       return;
     }
     fresh_ = allocate("Generator", 2, DType::I64, device_);
@@ -99,7 +99,7 @@ std::shared_ptr<GeneratorImpl>& detail::current_generator() {
 std::shared_ptr<GeneratorImpl> detail::duplicate(GeneratorImpl& generator) {
   auto copy = std::make_shared<GeneratorImpl>(generator.position.seed);
   copy->position = generator.position;
-  if (current_recording != nullptr) RecordedDraws::of(*copy, RecordedDraws::of(generator).state());
+  if (step_in_capture != nullptr) GeneratorHook::of(*copy, GeneratorHook::of(generator).state());
   return copy;
 }
 
@@ -107,12 +107,12 @@ namespace {
 
 RandomState* state_on(const char* op, Device device) {
   GeneratorImpl& generator = *current_generator();
-  if (current_recording != nullptr) {
-    if (device != current_recording->capture().device()) {
+  if (step_in_capture != nullptr) {
+    if (device != step_in_capture->capture().device()) {
       fail(op, ": a draw on ", device, " cannot be captured in a CudaGraph for ",
-           current_recording->capture().device(), ", whose replays would repeat it; draw on that device");
+           step_in_capture->capture().device(), ", whose replays would repeat it; draw on that device");
     }
-    return RecordedDraws::of(generator).state();
+    return GeneratorHook::of(generator).state();
   }
   if (generator.on_device.reserve(device, sizeof(RandomState))) {
     kernels::runtime(device).write(generator.on_device.data(), &generator.position, sizeof(RandomState));
@@ -168,7 +168,7 @@ Tensor dropped(const Tensor& input, const Tensor& taken, double p) {
                                        .y = data(y)});
   }
   return record("dropout", y, {x}, {taken},
-                [p](Backward& pass) { pass.give(0, dropped(pass.grad(), pass.saved(0), p)); });
+                [p](GradContext& ctx) { ctx.give(0, dropped(ctx.grad(), ctx.saved(0), p)); });
 }
 
 }  // namespace
@@ -202,8 +202,8 @@ void Generator::load_state_dict(const StateDict& state) {
 }
 
 GeneratorGuard::GeneratorGuard(const Generator& generator)
-    : previous_(std::exchange(current_generator(), current_tape != nullptr
-                                                       ? current_tape->generator_for(generator.impl_)
+    : previous_(std::exchange(current_generator(), current_observer != nullptr
+                                                       ? current_observer->generator_for(generator.impl_)
                                                        : generator.impl_)) {}
 GeneratorGuard::~GeneratorGuard() { current_generator() = std::move(previous_); }
 

@@ -17,9 +17,9 @@ namespace {
 Tensor extreme(const char* op, Op kind, const Tensor& x, const Dims& dims, bool keepdim) {
   const Axes axes(op, x.shape(), dims);
   const Tensor y = reduce(op, kind, x, axes, keepdim, x.dtype());
-  return record(op, y, {x}, {x, y}, [dims, kept = axes.result_shape(true)](Backward& pass) {
-    const Tensor chosen = pass.saved(0) == pass.saved(1).reshape(kept);
-    pass.give(0, pass.grad().reshape(kept) / chosen.sum(dims, true) * chosen);
+  return record(op, y, {x}, {x, y}, [dims, kept = axes.result_shape(true)](GradContext& ctx) {
+    const Tensor chosen = ctx.saved(0) == ctx.saved(1).reshape(kept);
+    ctx.give(0, ctx.grad().reshape(kept) / chosen.sum(dims, true) * chosen);
   });
 }
 
@@ -31,8 +31,8 @@ Tensor position_of(const char* op, Op kind, const Tensor& x, std::optional<int> 
 Tensor euclidean_norm(const char* op, const Tensor& x, const Axes& axes, bool keepdim) {
   const Tensor y =
       map<formula::Sqrt>(op, {reduce(op, Op::SumOfSquares, x, axes, keepdim, compute_dtype(x.dtype()))});
-  return record(op, y, {x}, {x, y}, [kept = axes.result_shape(true)](Backward& pass) {
-    pass.give(0, pass.saved(0) * div_or_zero(pass.grad(), pass.saved(1)).reshape(kept));
+  return record(op, y, {x}, {x, y}, [kept = axes.result_shape(true)](GradContext& ctx) {
+    ctx.give(0, ctx.saved(0) * div_or_zero(ctx.grad(), ctx.saved(1)).reshape(kept));
   });
 }
 

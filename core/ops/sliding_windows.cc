@@ -2,7 +2,7 @@
 
 namespace lockstep::detail {
 
-Windows make_windows(const char* op, Size2d size, Size2d stride, Size2d padding, Size2d dilation) {
+SlidingWindows make_windows(const char* op, Size2d size, Size2d stride, Size2d padding, Size2d dilation) {
   const auto check = [op](const char* what, Size2d value, int64_t least) {
     if (value.height < least || value.width < least || value.height > INT32_MAX || value.width > INT32_MAX) {
       fail(op, ": the ", what, " must be at least ", least, " and below 2^31, got ",
@@ -18,10 +18,10 @@ Windows make_windows(const char* op, Size2d size, Size2d stride, Size2d padding,
       {.size = size.width, .stride = stride.width, .padding = padding.width, .dilation = dilation.width}};
 }
 
-Windows slide_over(const char* op, Windows windows, const Shape& image) {
+SlidingWindows slide_over(const char* op, SlidingWindows windows, const Shape& image) {
   windows.rows.input = image[image.size() - 2];
   windows.columns.input = image[image.size() - 1];
-  for (kernels::Window* window : {&windows.rows, &windows.columns}) {
+  for (kernels::SlidingWindow* window : {&windows.rows, &windows.columns}) {
     const int64_t room = window->input + 2 * window->padding - window->dilation * (window->size - 1) - 1;
     if (room < 0)
       fail(op, ": a kernel of ", Shape{windows.rows.size, windows.columns.size}, " does not fit into ", image,

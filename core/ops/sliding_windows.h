@@ -8,15 +8,15 @@
 
 namespace lockstep::detail {
 
-struct Windows {
-  kernels::Window rows;
-  kernels::Window columns;
+struct SlidingWindows {
+  kernels::SlidingWindow rows;
+  kernels::SlidingWindow columns;
 };
 
 /// Checks the settings. The input and output sizes are left for the caller.
-Windows make_windows(const char* op, Size2d size, Size2d stride, Size2d padding, Size2d dilation);
+SlidingWindows make_windows(const char* op, Size2d size, Size2d stride, Size2d padding, Size2d dilation);
 /// Sets both sizes for windows that slide over the last two dimensions of `image`.
-Windows slide_over(const char* op, Windows windows, const Shape& image);
+SlidingWindows slide_over(const char* op, SlidingWindows windows, const Shape& image);
 
 void check_images(const char* op, const Tensor& x);
 

@@ -43,8 +43,8 @@ Tensor along(const char* op, const Tensor& input, int dim, bool log) {
   kernels::Softmax call = call_for(y, log);
   call.x = data(x);
   kernels::dispatch(op, x.device(), call);
-  return record(op, y, {x}, {y}, [log](Backward& pass) {
-    pass.give(0, (thread_modes.grad ? plain_gradient : fused_gradient)(pass.grad(), pass.saved(0), log));
+  return record(op, y, {x}, {y}, [log](GradContext& ctx) {
+    ctx.give(0, (thread_modes.grad ? plain_gradient : fused_gradient)(ctx.grad(), ctx.saved(0), log));
   });
 }
 

@@ -70,12 +70,12 @@ Tensor sliced(const Tensor& x, const Range& range);
 Tensor embedded(const Tensor& x, const Shape& shape, const Range& range) {
   const Tensor out = zeros(shape, {.dtype = x.dtype(), .device = x.device()});
   copy_into(range.of(out), x);
-  return record("slice", out, {x}, {}, [range](Backward& pass) { pass.give(0, sliced(pass.grad(), range)); });
+  return record("slice", out, {x}, {}, [range](GradContext& ctx) { ctx.give(0, sliced(ctx.grad(), range)); });
 }
 
 Tensor sliced(const Tensor& x, const Range& range) {
   return record("slice", range.of(x), {x}, {},
-                [range](Backward& pass) { pass.give(0, embedded(pass.grad(), pass.input_shape(0), range)); });
+                [range](GradContext& ctx) { ctx.give(0, embedded(ctx.grad(), ctx.input_shape(0), range)); });
 }
 
 int existing_dim(const char* op, const Tensor& x, int dim) {
@@ -123,7 +123,7 @@ Tensor Tensor::permute(const Dims& dims) const {
     new_strides.push_back(strides()[from]);
   }
   return record("permute", make_view(*this, new_shape, new_strides), {*this}, {},
-                [inverse](Backward& pass) { pass.give(0, pass.grad().permute(inverse)); });
+                [inverse](GradContext& ctx) { ctx.give(0, ctx.grad().permute(inverse)); });
 }
 
 Tensor Tensor::transpose(int dim0, int dim1) const {
@@ -143,7 +143,7 @@ Tensor Tensor::expand(const Shape& shape) const {
   if (!broadcasts_to(this->shape(), target))
     fail("expand: cannot expand ", this->shape(), " to ", shape, "; only sizes of 1 can grow");
   return record("expand", make_view(*this, target, broadcast_strides(*this, target)), {*this}, {},
-                [](Backward& pass) { pass.give(0, pass.grad()); });
+                [](GradContext& ctx) { ctx.give(0, ctx.grad()); });
 }
 
 Tensor Tensor::squeeze(std::optional<int> dim) const {

@@ -53,7 +53,7 @@ class Fingerprint {
 
 }  // namespace
 
-void Recipe::check_reads() const {
+void ObservedCall::check_reads() const {
   for (const auto& [address, read] : reads) {
     const std::shared_ptr<Storage> storage = read.storage.lock();
     if (storage == nullptr && read.recorded) {
@@ -68,50 +68,51 @@ void Recipe::check_reads() const {
   }
 }
 
-Tape::Tape()
-    : previous_(current_tape),
-      outer_(current_tape),
+CallObserver::CallObserver()
+    : previous_(current_observer),
+      outer_(current_observer),
       root_(outer_ != nullptr ? outer_->root_ : this),
-      recipe_{.modes = thread_modes, .first_epoch = begin_epoch()} {
+      call_{.modes = thread_modes, .first_epoch = begin_epoch()} {
   generator_for(current_generator());
-  current_tape = this;
+  current_observer = this;
 }
 
-Tape::Tape(const Recipe& repeated)
-    : previous_(current_tape), recipe_{.first_epoch = begin_epoch()}, repeated_(&repeated) {
+CallObserver::CallObserver(const ObservedCall& repeated)
+    : previous_(current_observer), call_{.first_epoch = begin_epoch()}, repeated_(&repeated) {
   for (const auto& [original, copy] : repeated.generators) stand_ins_.push_back({original, duplicate(*copy)});
   previous_generator_ = std::exchange(current_generator(), stand_ins_.front().copy);
-  current_tape = this;
+  current_observer = this;
 }
 
-Tape::~Tape() {
+CallObserver::~CallObserver() {
   if (previous_generator_) current_generator() = std::move(previous_generator_);
-  current_tape = previous_;
+  current_observer = previous_;
 }
 
-std::shared_ptr<GeneratorImpl> Tape::generator_for(const std::shared_ptr<GeneratorImpl>& generator) {
-  Recipe::Draws found{generator, generator};
-  for (const Recipe::Draws& stand_in : root_->stand_ins_) {
+std::shared_ptr<GeneratorImpl> CallObserver::generator_for(const std::shared_ptr<GeneratorImpl>& generator) {
+  ObservedCall::Draws found{generator, generator};
+  for (const ObservedCall::Draws& stand_in : root_->stand_ins_) {
     if (stand_in.original == generator || stand_in.copy == generator) found = stand_in;
   }
-  for (Tape* tape = this; tape != nullptr; tape = tape->outer_) {
-    std::vector<Recipe::Draws>& known = tape->recipe_.generators;
-    if (std::ranges::find(known, found.original, &Recipe::Draws::original) == known.end())
+  for (CallObserver* observer = this; observer != nullptr; observer = observer->outer_) {
+    std::vector<ObservedCall::Draws>& known = observer->call_.generators;
+    if (std::ranges::find(known, found.original, &ObservedCall::Draws::original) == known.end())
       known.push_back({found.original, duplicate(*found.copy)});
   }
   return found.copy;
 }
 
-void Tape::note_read(const Tensor& tensor, bool recorded) {
+void CallObserver::note_read(const Tensor& tensor, bool recorded) {
   if (!tensor.defined()) return;
-  for (Tape* tape = this; tape != nullptr; tape = tape->outer_) tape->add_read(tensor, recorded);
+  for (CallObserver* observer = this; observer != nullptr; observer = observer->outer_)
+    observer->add_read(tensor, recorded);
 }
 
-void Tape::add_read(const Tensor& tensor, bool recorded) {
+void CallObserver::add_read(const Tensor& tensor, bool recorded) {
   const std::shared_ptr<Storage>& storage = tensor.impl().storage;
-  if (storage->epoch >= recipe_.first_epoch) return;
+  if (storage->epoch >= call_.first_epoch) return;
   if (repeated_ == nullptr) {
-    const auto [entry, is_new] = recipe_.reads.try_emplace(storage.get());
+    const auto [entry, is_new] = call_.reads.try_emplace(storage.get());
     if (is_new) entry->second = {storage, storage->version, tensor.name(), tensor.shape()};
     entry->second.recorded = entry->second.recorded || recorded;
     return;
@@ -123,24 +124,26 @@ void Tape::add_read(const Tensor& tensor, bool recorded) {
     refuse_difference("it reads ", describe(tensor.name(), tensor.shape()), " that the forward did not");
 }
 
-void Tape::note_op(const std::shared_ptr<OpNode>& node, std::span<const TensorOrScalar> inputs) {
+void CallObserver::note_op(const std::shared_ptr<OpNode>& node, std::span<const TensorOrScalar> inputs) {
   for (const TensorOrScalar& input : inputs) note_read(input.tensor(), true);
   for (const Saved& saved : node->saved) note_read(saved.value.tensor(), true);
-  for (Tape* tape = this; tape != nullptr; tape = tape->outer_) tape->add_op(*node, inputs);
+  for (CallObserver* observer = this; observer != nullptr; observer = observer->outer_)
+    observer->add_op(*node, inputs);
   nodes.push_back(node);
 }
 
-void Tape::add_op(const OpNode& node, std::span<const TensorOrScalar> inputs) {
-  Fingerprint fingerprint((repeated_ != nullptr ? *repeated_ : recipe_).first_epoch);
+void CallObserver::add_op(const OpNode& node, std::span<const TensorOrScalar> inputs) {
+  Fingerprint fingerprint((repeated_ != nullptr ? *repeated_ : call_).first_epoch);
   for (const TensorOrScalar& input : inputs) fingerprint.add(input);
   for (const Saved& saved : node.saved) fingerprint.add(saved.value);
-  const size_t index = recipe_.ops.size();
-  const Recipe::Op& op = recipe_.ops.emplace_back(Recipe::Op{node.name, node.shape, fingerprint.value()});
+  const size_t index = call_.ops.size();
+  const ObservedCall::Op& op =
+      call_.ops.emplace_back(ObservedCall::Op{node.name, node.shape, fingerprint.value()});
   if (repeated_ == nullptr) return;
 
   if (index >= repeated_->ops.size())
     refuse_difference("it goes on with ", op.name, " where the forward ended");
-  const Recipe::Op& first = repeated_->ops[index];
+  const ObservedCall::Op& first = repeated_->ops[index];
   if (op.name != first.name || op.shape != first.shape) {
     refuse_difference("op ", index, " is ", op.name, " of shape ", op.shape, ", but was ", first.name,
                       " of shape ", first.shape);
@@ -149,17 +152,17 @@ void Tape::add_op(const OpNode& node, std::span<const TensorOrScalar> inputs) {
     refuse_difference("op ", index, ", ", op.name, ", has other operands");
 }
 
-void Tape::check_write(const char* op, const Tensor& destination) const {
-  if (!repeats() || destination.impl().storage->epoch >= root_->recipe_.first_epoch) return;
+void CallObserver::check_write(const char* op, const Tensor& destination) const {
+  if (!repeats() || destination.impl().storage->epoch >= root_->call_.first_epoch) return;
   fail("checkpoint: the recomputation would apply ", op, " a second time to ",
        describe(destination.name(), destination.shape()), "; skip that write if is_recomputing()");
 }
 
-Recipe Tape::finish() {
-  if (repeated_ != nullptr && recipe_.ops.size() < repeated_->ops.size())
-    refuse_difference("it ends where the forward went on with ", repeated_->ops[recipe_.ops.size()].name);
-  recipe_.end_epoch = begin_epoch();
-  return std::move(recipe_);
+ObservedCall CallObserver::finish() {
+  if (repeated_ != nullptr && call_.ops.size() < repeated_->ops.size())
+    refuse_difference("it ends where the forward went on with ", repeated_->ops[call_.ops.size()].name);
+  call_.end_epoch = begin_epoch();
+  return std::move(call_);
 }
 
 }  // namespace lockstep::detail

@@ -10,7 +10,7 @@
 namespace lockstep::detail {
 
 /// How to repeat a call, and what it did the first time.
-struct Recipe {
+struct ObservedCall {
   struct Op {
     std::string name;
     Shape shape;
@@ -44,15 +44,15 @@ struct Recipe {
 };
 
 /// While it exists, the thread's ops report to it, and to the tapes of the checkpoints around it.
-class [[nodiscard]] Tape {
+class [[nodiscard]] CallObserver {
  public:
   /// For a first call.
-  Tape();
+  CallObserver();
   /// For a repetition, which gets the recipe's modes and random numbers, and is hidden from other tapes.
-  explicit Tape(const Recipe& repeated);
-  Tape(const Tape&) = delete;
-  Tape& operator=(const Tape&) = delete;
-  ~Tape();
+  explicit CallObserver(const ObservedCall& repeated);
+  CallObserver(const CallObserver&) = delete;
+  CallObserver& operator=(const CallObserver&) = delete;
+  ~CallObserver();
 
   void note_read(const Tensor& tensor, bool recorded = false);
   void note_op(const std::shared_ptr<OpNode>& node, std::span<const TensorOrScalar> inputs);
@@ -61,36 +61,36 @@ class [[nodiscard]] Tape {
   /// What to draw from instead of `generator`.
   std::shared_ptr<GeneratorImpl> generator_for(const std::shared_ptr<GeneratorImpl>& generator);
   /// After the function has returned.
-  Recipe finish();
+  ObservedCall finish();
 
   bool repeats() const { return root_->repeated_ != nullptr; }
 
   // What this call made directly, in order.
   std::vector<std::shared_ptr<OpNode>> nodes;
-  std::vector<std::shared_ptr<Segment>> segments;
+  std::vector<std::shared_ptr<CheckpointedCall>> checkpoints;
 
  private:
   void add_read(const Tensor& tensor, bool recorded);
   void add_op(const OpNode& node, std::span<const TensorOrScalar> inputs);
 
-  Tape* previous_;
-  Tape* outer_ = nullptr;
-  Tape* root_ = this;
-  Recipe recipe_;
+  CallObserver* previous_;
+  CallObserver* outer_ = nullptr;
+  CallObserver* root_ = this;
+  ObservedCall call_;
 
   // For a repetition.
-  const Recipe* repeated_ = nullptr;
-  std::vector<Recipe::Draws> stand_ins_;
+  const ObservedCall* repeated_ = nullptr;
+  std::vector<ObservedCall::Draws> stand_ins_;
   std::shared_ptr<GeneratorImpl> previous_generator_;
 };
 
-inline constinit thread_local Tape* current_tape = nullptr;
+inline constinit thread_local CallObserver* current_observer = nullptr;
 
 /// Tells a checkpoint what an op reads. What is read under `NoGrad` is bookkeeping, such as running
 /// statistics.
 inline void note_reads(std::span<const TensorOrScalar> operands) {
-  if (current_tape == nullptr || !thread_modes.grad) return;
-  for (const TensorOrScalar& operand : operands) current_tape->note_read(operand.tensor());
+  if (current_observer == nullptr || !thread_modes.grad) return;
+  for (const TensorOrScalar& operand : operands) current_observer->note_read(operand.tensor());
 }
 
 }  // namespace lockstep::detail

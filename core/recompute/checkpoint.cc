@@ -6,14 +6,14 @@ namespace lockstep {
 void detail::run_checkpointed(const std::vector<Tensor>& inputs, const std::function<void()>& now,
                               std::function<void()> again) {
   if (!thread_modes.grad) return now();
-  Tape* const outer = current_tape;
-  Tape tape;
-  for (const Tensor& input : inputs) tape.note_read(input);
+  CallObserver* const outer = current_observer;
+  CallObserver observer;
+  for (const Tensor& input : inputs) observer.note_read(input);
   now();
-  std::shared_ptr<Segment> segment = Segment::make(tape, std::move(again));
-  if (outer != nullptr) outer->segments.push_back(std::move(segment));
+  std::shared_ptr<CheckpointedCall> checkpoint = CheckpointedCall::make(observer, std::move(again));
+  if (outer != nullptr) outer->checkpoints.push_back(std::move(checkpoint));
 }
 
-bool is_recomputing() { return detail::current_tape != nullptr && detail::current_tape->repeats(); }
+bool is_recomputing() { return detail::current_observer != nullptr && detail::current_observer->repeats(); }
 
 }  // namespace lockstep

@@ -21,45 +21,46 @@ void refill(OpNode& node, const OpNode& again) {
 
 }  // namespace
 
-std::shared_ptr<Segment> Segment::make(Tape& tape, std::function<void()> function) {
-  auto segment = std::make_shared<Segment>();
-  segment->recipe_.emplace(tape.finish()).function = std::move(function);
-  segment->nodes_.assign(tape.nodes.begin(), tape.nodes.end());
-  segment->inner_.assign(tape.segments.begin(), tape.segments.end());
-  for (const std::shared_ptr<OpNode>& node : tape.nodes) {
-    if (node->drop_saved()) node->segment = segment;
+std::shared_ptr<CheckpointedCall> CheckpointedCall::make(CallObserver& observer,
+                                                         std::function<void()> function) {
+  auto checkpoint = std::make_shared<CheckpointedCall>();
+  checkpoint->call_.emplace(observer.finish()).function = std::move(function);
+  checkpoint->nodes_.assign(observer.nodes.begin(), observer.nodes.end());
+  checkpoint->inner_.assign(observer.checkpoints.begin(), observer.checkpoints.end());
+  for (const std::shared_ptr<OpNode>& node : observer.nodes) {
+    if (node->drop_saved()) node->checkpoint = checkpoint;
   }
-  for (const std::shared_ptr<Segment>& inner : tape.segments) {
-    inner->recipe_.reset();
-    inner->outer_ = segment;
+  for (const std::shared_ptr<CheckpointedCall>& inner : observer.checkpoints) {
+    inner->call_.reset();
+    inner->outer_ = checkpoint;
   }
-  return segment;
+  return checkpoint;
 }
 
-void Segment::check() const { recipe_ ? recipe_->check_reads() : outer_->check(); }
+void CheckpointedCall::check() const { call_ ? call_->check_reads() : outer_->check(); }
 
-void Segment::restore() {
+void CheckpointedCall::restore() {
   // The outer segment lets go of `outer_` as it hands over the recipe.
-  if (const std::shared_ptr<Segment> outer = outer_) outer->restore();
-  const Recipe& recipe = recipe_.value();
-  recipe.check_reads();
+  if (const std::shared_ptr<CheckpointedCall> outer = outer_) outer->restore();
+  const ObservedCall& call = call_.value();
+  call.check_reads();
 
   const kernels::Span span(kernels::SpanKind::Recomputation, "checkpoint");
-  const ModeGuard modes(recipe.modes);
-  Tape tape(recipe);
-  recipe.function();
-  tape.finish();
-  if (tape.nodes.size() != nodes_.size() || tape.segments.size() != inner_.size())
+  const ModeGuard modes(call.modes);
+  CallObserver observer(call);
+  call.function();
+  observer.finish();
+  if (observer.nodes.size() != nodes_.size() || observer.checkpoints.size() != inner_.size())
     fail("checkpoint: the recomputation differs from the forward in the checkpoints within it");
 
   for (size_t i = 0; i < nodes_.size(); ++i) {
     const std::shared_ptr<OpNode> node = nodes_[i].lock();
-    if (node && node->due) refill(*node, *tape.nodes[i]);
+    if (node && node->due) refill(*node, *observer.nodes[i]);
   }
   for (size_t i = 0; i < inner_.size(); ++i) {
-    const std::shared_ptr<Segment> inner = inner_[i].lock();
-    if (!inner || inner->recipe_) continue;
-    inner->recipe_ = std::move(tape.segments[i]->recipe_);
+    const std::shared_ptr<CheckpointedCall> inner = inner_[i].lock();
+    if (!inner || inner->call_) continue;
+    inner->call_ = std::move(observer.checkpoints[i]->call_);
     inner->outer_.reset();
   }
 }

@@ -6,10 +6,10 @@ namespace lockstep::detail {
 
 /// The ops of one checkpointed call. They are ordinary nodes, whose saved tensors keep their place in the
 /// graph but have no storage. Those nodes own the segment, so its inputs are freed with the last of them.
-class Segment : public std::enable_shared_from_this<Segment> {
+class CheckpointedCall : public std::enable_shared_from_this<CheckpointedCall> {
  public:
-  /// Takes over the call that `tape` has watched, and drops what it saved.
-  static std::shared_ptr<Segment> make(Tape& tape, std::function<void()> function);
+  /// Takes over the call that `observer` has watched, and drops what it saved.
+  static std::shared_ptr<CheckpointedCall> make(CallObserver& observer, std::function<void()> function);
 
   /// Refuses what would stop `restore`, as far as that is known without running the function.
   void check() const;
@@ -19,10 +19,10 @@ class Segment : public std::enable_shared_from_this<Segment> {
  private:
   /// The recipe of an inner checkpoint holds tensors that the outer one made, so it is dropped and restored
   /// too.
-  std::optional<Recipe> recipe_;
-  std::shared_ptr<Segment> outer_;  ///< while there is no recipe
+  std::optional<ObservedCall> call_;
+  std::shared_ptr<CheckpointedCall> outer_;  ///< while there is no recipe
   std::vector<std::weak_ptr<OpNode>> nodes_;
-  std::vector<std::weak_ptr<Segment>> inner_;
+  std::vector<std::weak_ptr<CheckpointedCall>> inner_;
 };
 
 }  // namespace lockstep::detail

@@ -77,9 +77,9 @@ Tensor reduce(const char* op, Reduce::Op kind, const Tensor& x, const Axes& axes
 Tensor scaled_sum(const char* op, const Tensor& x, const Axes& axes, bool keepdim, DType dtype,
                   double divisor) {
   return record(op, reduce(op, Reduce::Op::Sum, x, axes, keepdim, dtype, divisor), {x}, {},
-                [kept = axes.result_shape(true), from = x.dtype(), divisor](Backward& pass) {
-                  const Tensor share = divisor == 1 ? pass.grad() : pass.grad() / divisor;
-                  pass.give(0, share.to(from).reshape(kept).expand(pass.input_shape(0)));
+                [kept = axes.result_shape(true), from = x.dtype(), divisor](GradContext& ctx) {
+                  const Tensor share = divisor == 1 ? ctx.grad() : ctx.grad() / divisor;
+                  ctx.give(0, share.to(from).reshape(kept).expand(ctx.input_shape(0)));
                 });
 }
 

@@ -19,7 +19,7 @@ bool is_row_major(const Shape& shape, const Shape& strides) {
   return true;
 }
 
-void pass_through(Backward& pass) { pass.give(0, pass.grad()); }
+void pass_through(GradContext& ctx) { ctx.give(0, ctx.grad()); }
 
 Tensor converted(const char* op, const Tensor& x, DType dtype) {
   const Tensor out = allocate(op, x.shape(), dtype, x.device());

@@ -8,7 +8,7 @@
 namespace lockstep::detail {
 
 struct Node;
-class Recording;
+class CapturedStep;
 
 /// Only grows. A checkpoint advances it, to tell the tensors that its function makes from older ones.
 inline constinit std::atomic<uint64_t> storage_epoch = 0;
@@ -36,14 +36,14 @@ struct TensorImpl {
 };
 
 /// Set while this thread captures a `CudaGraph`.
-inline constinit thread_local Recording* current_recording = nullptr;
-void note_in_recording(const TensorImpl& tensor, bool is_new);
+inline constinit thread_local CapturedStep* step_in_capture = nullptr;
+void note_in_capture(const TensorImpl& tensor, bool is_new);
 
 /// A capture has to know all the memory that its kernels use. `data` and `version` tell it, and code that
 /// takes an address straight from a `TensorImpl` must call this.
 inline void note_use(const TensorImpl& tensor, bool is_new = false) {
-  if (current_recording != nullptr) [[unlikely]]
-    note_in_recording(tensor, is_new);
+  if (step_in_capture != nullptr) [[unlikely]]
+    note_in_capture(tensor, is_new);
 }
 
 /// The address of the first element, or null for an undefined tensor.

@@ -15,7 +15,7 @@ using Kind = Message::Kind;
 constexpr dist::Seconds kAnswerTime{2};
 /// A rank may end with `exit`, without a goodbye, while the others are completing their last collective. So
 /// a death breaks the group at once only for those who wait for the dead rank.
-constexpr dist::Seconds kMourningTime{1};
+constexpr dist::Seconds kGraceAfterDeath{1};
 constexpr dist::Seconds kLongestFarewell{30};
 
 }  // namespace
@@ -143,7 +143,7 @@ void Channel::serve() {
   while (!closing_) {
     for (size_t rank = 0; rank < peers_.size(); ++rank) interests[rank] = peers_[rank].link.interest();
     interests[job_.rank] = {alarm_.get(), POLLIN, 0};
-    const Deadline deadline = broken_ ? Deadline::max() : mourning_ends_;
+    const Deadline deadline = broken_ ? Deadline::max() : grace_ends_;
     lock.unlock();
     changed_.notify_all();
     wait_for_events(interests, deadline);
@@ -158,7 +158,7 @@ void Channel::serve() {
         read_from(rank);
       }
     }
-    if (Clock::now() >= mourning_ends_) condemn_dead();
+    if (Clock::now() >= grace_ends_) condemn_dead();
   }
 }
 
@@ -170,7 +170,7 @@ void Channel::read_from(int rank) {
   while (std::optional<Message> message = peer.link.receive()) handle(rank, std::move(*message));
   if (peer.link.is_open() || peer.left || first_dead_) return;
   first_dead_ = rank;
-  mourning_ends_ = after(kMourningTime);
+  grace_ends_ = after(kGraceAfterDeath);
 }
 
 void Channel::handle(int rank, Message message) {

@@ -85,7 +85,7 @@ class Channel {
   int64_t calls_ = 0;
   int64_t transfers_ = 0;
   std::optional<int> first_dead_;
-  Deadline mourning_ends_ = Deadline::max();
+  Deadline grace_ends_ = Deadline::max();
   std::atomic<bool> broken_ = false;
   std::string cause_;
   mutable std::string error_;  ///< as it was first thrown

@@ -11,9 +11,9 @@ namespace {
 constexpr int64_t kSliceAlignment = 16;  // elements: a cache line, and whole vector accesses on a GPU
 
 /// The weight total of this rank's backward calls. It also counts those that reached only the leaf's cohort.
-const std::shared_ptr<Tally>& own_tally(const Leaf& leaf) {
+const std::shared_ptr<WeightTotal>& own_tally(const Leaf& leaf) {
   if (leaf.tally || !leaf.cohort) return leaf.tally;
-  const Cohort& cohort = *leaf.cohort;
+  const WeightGroup& cohort = *leaf.cohort;
   return cohort.open && cohort.tally.use_count() > 1 ? cohort.tally : leaf.tally;
 }
 
@@ -26,7 +26,7 @@ void zero(const Tensor& tensor) {
 bool Bucket::Slice::is_reduced() const {
   if (!leaf->reduction) return false;
   if (!leaf->reduction->weighted) return true;
-  const Tally* tally = own_tally(*leaf).get();
+  const WeightTotal* tally = own_tally(*leaf).get();
   return tally == counted && (tally == nullptr || version(tally->total) == counted_version);
 }
 

@@ -19,7 +19,7 @@ class Bucket {
     Tensor grad = {};
     RankWeights reduction = {};
     /// This rank's weight total when it was last reduced.
-    const Tally* counted = nullptr;
+    const WeightTotal* counted = nullptr;
     uint64_t counted_version = 0;
 
     /// Whether the gradient is the sum over all ranks, and no backward has added to its weight since.

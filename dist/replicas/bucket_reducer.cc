@@ -30,7 +30,7 @@ void check_same_traffic(Group& group, const std::vector<Report>& reports) {
 
 }  // namespace
 
-const Replica* Replicas::attach(const nn::Module& model, const dist::DataParallelOptions& options) {
+const Replica* BucketReducer::attach(const nn::Module& model, const dist::DataParallelOptions& options) {
   for (const Tensor& parameter : model.parameters()) {
     const Reducer* current = leaf_of(parameter)->reducer;
     if (current != nullptr && current != this)
@@ -43,14 +43,14 @@ const Replica* Replicas::attach(const nn::Module& model, const dist::DataParalle
   return &replicas_.back();
 }
 
-void Replicas::detach(const Replica* replica) {
+void BucketReducer::detach(const Replica* replica) {
   for (Replica& each : replicas_) each.drop_buckets();
   replicas_.remove_if([&](const Replica& each) { return &each == replica; });
   number_members();
 }
 
 /// A tensor that several models hold goes to the first.
-void Replicas::number_members() {
+void BucketReducer::number_members() {
   const std::vector<Member> before = std::exchange(members_, {});
   const auto number_before = std::exchange(number_of_tensor_, {});
   number_of_leaf_.clear();
@@ -78,12 +78,12 @@ void Replicas::number_members() {
   }
 }
 
-Replicas::Member* Replicas::member_of(const Leaf* leaf) {
+BucketReducer::Member* BucketReducer::member_of(const Leaf* leaf) {
   const auto found = number_of_leaf_.find(leaf);
   return found != number_of_leaf_.end() ? &members_[found->second] : nullptr;
 }
 
-Report Replicas::take_stock() {
+Report BucketReducer::own_report() {
   Report report;
   report.facts.bytes = group_.bytes_communicated();
   report.flags.reserve(members_.size());
@@ -111,13 +111,13 @@ Report Replicas::take_stock() {
   return report;
 }
 
-void Replicas::mark(Report& report, const Leaf* leaf, uint8_t flags) const {
+void BucketReducer::mark(Report& report, const Leaf* leaf, uint8_t flags) const {
   const auto found = number_of_leaf_.find(leaf);
   if (found != number_of_leaf_.end()) report.flags[found->second] |= flags;
 }
 
-Report Replicas::compare(const char* op, const std::string& action, Report own) {
-  const std::vector<Report> reports = call_roll(group_.impl(), action, std::move(own));
+Report BucketReducer::compare(const char* op, const std::string& action, Report own) {
+  const std::vector<Report> reports = gather_reports(group_.impl(), action, std::move(own));
   check_same_traffic(group_.impl(), reports);
   const Report& first = reports.front();
   for (size_t rank = 0; rank < reports.size(); ++rank) {
@@ -167,7 +167,7 @@ Report Replicas::compare(const char* op, const std::string& action, Report own) 
   return all;
 }
 
-void Replicas::enqueue(const Report& all) {
+void BucketReducer::enqueue(const Report& all) {
   constexpr uint8_t kDue = Report::kWanted | Report::kUnsent;
   queue_.clear();
   started_ = 0;
@@ -187,12 +187,12 @@ void Replicas::enqueue(const Report& all) {
 }
 
 /// In order rather than by readiness, which differs between ranks.
-void Replicas::start_ready() {
+void BucketReducer::start_ready() {
   for (; started_ < queue_.size() && queue_[started_].awaited == 0; ++started_)
     queue_[started_].bucket->start(group_.impl());
 }
 
-void Replicas::finish_queue() {
+void BucketReducer::finish_queue() {
   if (queue_.empty()) return;
   for (Queued& queued : queue_) queued.awaited = 0;
   start_ready();
@@ -201,18 +201,18 @@ void Replicas::finish_queue() {
   queue_.clear();
 }
 
-void Replicas::begin_backward(const BackwardPlan& plan, const std::shared_ptr<LossScale>& scale) {
+void BucketReducer::begin_backward(const BackwardPlan& plan, const std::shared_ptr<LossScale>& scale) {
   if (syncing_) fail("backward: it was called inside a backward with {.sync = true}; use grad() there");
   if (scale) last_scale_ = scale;
   for (Replica& replica : replicas_) replica.refresh_buckets();
   if (!plan.sync) return;
 
-  std::vector<std::shared_ptr<Tally>> tallies;
+  std::vector<std::shared_ptr<WeightTotal>> tallies;
   for (const Leaf* leaf : plan.targets) {
     if (plan.weighted && (tallies.empty() || tallies.back() != leaf->cohort->tally))
       tallies.push_back(leaf->cohort->tally);
   }
-  Report own = take_stock();
+  Report own = own_report();
   for (const Leaf* leaf : plan.targets)
     mark(own, leaf, Report::kUnsent | (plan.weighted ? Report::kWeighted : Report::kPlain));
   for (const Tensor& input : plan.inputs) mark(own, leaf_of(input), Report::kWanted);
@@ -237,27 +237,27 @@ void Replicas::begin_backward(const BackwardPlan& plan, const std::shared_ptr<Lo
   syncing_ = true;
 }
 
-void Replicas::gradient_ready(const Leaf& leaf) {
+void BucketReducer::gradient_ready(const Leaf& leaf) {
   if (Member* member = member_of(&leaf); member != nullptr && member->awaited_by != nullptr)
     --*member->awaited_by;
   start_ready();
 }
 
-void Replicas::end_backward() {
+void BucketReducer::end_backward() {
   if (!syncing_) return;
   finish_queue();
   open_tallies_.clear();
   syncing_ = false;
 }
 
-void Replicas::abandon_backward(const std::string& why) noexcept {
+void BucketReducer::abandon_backward(const std::string& why) noexcept {
   if (syncing_) group_.impl().abandon(why);
   open_tallies_.clear();
   syncing_ = false;
 }
 
 /// Buffers follow rank 0. A parameter that the user has written must have got the same values everywhere.
-void Replicas::check_written(const Report& all) {
+void BucketReducer::check_written(const Report& all) {
   std::vector<Tensor> parameters;
   std::vector<Tensor> buffers;
   for (size_t i = 0; i < members_.size(); ++i) {
@@ -278,7 +278,7 @@ void Replicas::check_written(const Report& all) {
 }
 
 /// A rank whose own backward reached none of the leaves still has to move its loss scale with the others.
-void Replicas::adopt_loss_scale(std::span<Leaf* const> leaves) const {
+void BucketReducer::adopt_loss_scale(std::span<Leaf* const> leaves) const {
   const std::shared_ptr<LossScale> scale = last_scale_.lock();
   const auto holder = std::ranges::find_if(leaves, &Leaf::has_grad);
   if (!scale || holder == leaves.end()) return;
@@ -286,11 +286,11 @@ void Replicas::adopt_loss_scale(std::span<Leaf* const> leaves) const {
   scale->new_backward = true;
 }
 
-bool Replicas::reduce(const Use& use) {
+bool BucketReducer::reduce(const Use& use) {
   const char* op = use.is_step ? "step" : "clip_grad_norm_";
   if (syncing_) fail(op, ": it was called inside a backward with {.sync = true}; call it afterwards");
   for (Replica& replica : replicas_) replica.refresh_buckets();
-  Report own = take_stock();
+  Report own = own_report();
   if (use.is_step && ++steps_ % kAuditPeriod == 0) {
     for (const Member& member : members_) {
       if (member.leaf != nullptr && member.leaf->trainable()) mark(own, member.leaf, Report::kWritten);
@@ -324,12 +324,12 @@ bool Replicas::reduce(const Use& use) {
   return all.facts.has_local_gradient != 0;
 }
 
-void Replicas::share(const Tensor& values) {
+void BucketReducer::share(const Tensor& values) {
   group_.impl().start_all_reduce(values);
   group_.impl().join();
 }
 
-std::vector<std::string> Replicas::agree(const std::string& action, const std::string& payload) {
+std::vector<std::string> BucketReducer::agree(const std::string& action, const std::string& payload) {
   return group_.impl().agree(action, payload);
 }
 

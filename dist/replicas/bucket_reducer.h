@@ -11,9 +11,9 @@ namespace lockstep::detail {
 
 /// The reducer of a process group: it serves all its `DataParallel` objects, so that their collectives have
 /// one order.
-class Replicas final : public Reducer {
+class BucketReducer final : public Reducer {
  public:
-  explicit Replicas(dist::ProcessGroup group) : group_(std::move(group)) {}
+  explicit BucketReducer(dist::ProcessGroup group) : group_(std::move(group)) {}
 
   /// Collective.
   const Replica* attach(const nn::Module& model, const dist::DataParallelOptions& options);
@@ -43,7 +43,7 @@ class Replicas final : public Reducer {
   void number_members();
   Member* member_of(const Leaf* leaf);
 
-  Report take_stock();
+  Report own_report();
   void mark(Report& report, const Leaf* leaf, uint8_t flags) const;
   /// Collective: the ranks' reports, checked against each other and merged into one.
   Report compare(const char* op, const std::string& action, Report own);
@@ -63,8 +63,9 @@ class Replicas final : public Reducer {
 
   std::vector<Queued> queue_;
   size_t started_ = 0;
-  bool syncing_ = false;                              ///< a sync backward is under way
-  std::vector<std::shared_ptr<Tally>> open_tallies_;  ///< that it counts in, and no gradient may hold yet
+  bool syncing_ = false;  ///< a sync backward is under way
+  std::vector<std::shared_ptr<WeightTotal>>
+      open_tallies_;  ///< that it counts in, and no gradient may hold yet
   std::weak_ptr<LossScale> last_scale_;
   DriftCheck drift_;
   int64_t steps_ = 0;

@@ -22,7 +22,7 @@ Report decode(const std::string& payload, size_t rank) {
 
 }  // namespace
 
-std::vector<Report> call_roll(Group& group, const std::string& action, Report own) {
+std::vector<Report> gather_reports(Group& group, const std::string& action, Report own) {
   own.facts.tensors = own.flags.size();
   std::string payload(reinterpret_cast<const char*>(&own.facts), kHeaderBytes);
   payload.append(own.flags.begin(), own.flags.end()).append(own.uncovered);

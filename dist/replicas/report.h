@@ -35,6 +35,6 @@ struct Report {
 };
 
 /// Collective: every rank's report, by rank.
-std::vector<Report> call_roll(Group& group, const std::string& action, Report own);
+std::vector<Report> gather_reports(Group& group, const std::string& action, Report own);
 
 }  // namespace lockstep::detail

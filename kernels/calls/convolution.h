@@ -13,8 +13,8 @@ struct ConvGeometry {
   int64_t in_channels = 0;
   int64_t out_channels = 0;
   int64_t groups = 1;
-  Window rows = {};
-  Window columns = {};
+  SlidingWindow rows = {};
+  SlidingWindow columns = {};
 
   constexpr int64_t in_pixels() const { return rows.input * columns.input; }
   constexpr int64_t out_pixels() const { return rows.output * columns.output; }

@@ -12,8 +12,8 @@ struct MaxPoolIndices {
   const void* x = nullptr;
   DType dtype = DType::F32;
   int64_t* indices = nullptr;
-  Window rows = {};
-  Window columns = {};
+  SlidingWindow rows = {};
+  SlidingWindow columns = {};
 
   LOCKSTEP_KERNEL_CODE void operator()(int64_t i) const {
     dtype == DType::F64 ? find<double>(i) : find<float>(i);
@@ -48,8 +48,8 @@ struct AveragePool {
   void* out = nullptr;
   DType dtype = DType::F32;
   bool transposed = false;
-  Window rows = {};
-  Window columns = {};
+  SlidingWindow rows = {};
+  SlidingWindow columns = {};
 
   LOCKSTEP_KERNEL_CODE void operator()(int64_t i) const {
     dtype == DType::F64 ? average<double>(i) : average<float>(i);

@@ -7,7 +7,7 @@
 namespace lockstep::kernels {
 
 /// How a convolution's or a pooling's window slides along one axis.
-struct Window {
+struct SlidingWindow {
   int64_t input = 0;
   int64_t output = 0;
   int64_t size = 1;

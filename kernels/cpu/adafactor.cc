@@ -116,12 +116,12 @@ void ApplyAdafactor::on_cpu() const {
   cpu::for_each_tile(*this, cost,
                      [](const auto& p, const MatrixTile& tile, int64_t) { cpu::sum_squares(p, tile); });
   cpu::for_each_tile(*this, cost / kTileRows, [](const auto& p, const MatrixTile& tile, int64_t) {
-    join_tiles(cpu::Alone{}, p, tile);
+    join_tiles(cpu::SingleThread{}, p, tile);
   });
   cpu::for_each_tile(*this, cost, [&](const auto& p, const MatrixTile& tile, int64_t number) {
     tile_sums[number] = cpu::measure(p, tile);
   });
-  for (int64_t i = 0; i < size; ++i) scale_step(cpu::Alone{}, *this, i);
+  for (int64_t i = 0; i < size; ++i) scale_step(cpu::SingleThread{}, *this, i);
   cpu::for_each_tile(*this, cost, [](const auto& p, const MatrixTile& tile, int64_t) {
     p.slot.first_moment != nullptr ? cpu::apply<true>(p, tile) : cpu::apply<false>(p, tile);
   });

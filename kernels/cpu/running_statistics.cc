@@ -3,6 +3,6 @@
 
 namespace lockstep::kernels {
 
-void UpdateRunningStatistics::on_cpu() const { run(cpu::Alone()); }
+void UpdateRunningStatistics::on_cpu() const { run(cpu::SingleThread()); }
 
 }  // namespace lockstep::kernels

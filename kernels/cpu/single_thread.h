@@ -3,7 +3,7 @@
 namespace lockstep::kernels::cpu {
 
 /// The team of one thread, for code that a GPU runs with a block.
-struct Alone {
+struct SingleThread {
   int lane() const { return 0; }
   int size() const { return 1; }
   void sync() const {}

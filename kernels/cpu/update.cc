@@ -122,7 +122,7 @@ void ChunkNorms::on_cpu() const {
   });
 }
 
-void Settle::on_cpu() const { settle_step(cpu::Alone{}, *this); }
+void Settle::on_cpu() const { settle_step(cpu::SingleThread{}, *this); }
 
 void ApplyUpdate::on_cpu() const {
   cpu::for_each_chunk(table, [&]<class T>(T, int64_t /*number*/, const Chunk& chunk, const Slot& slot) {
@@ -139,7 +139,7 @@ void ApplyUpdate::on_cpu() const {
 }
 
 void Clip::on_cpu() const {
-  settle_clip(cpu::Alone{}, *this);
+  settle_clip(cpu::SingleThread{}, *this);
   if (*factor == 1) return;
   cpu::for_each_chunk(table, [&]<class T>(T, int64_t /*number*/, const Chunk& chunk, const Slot& slot) {
     T* grad = static_cast<T*>(slot.grad) + chunk.begin;

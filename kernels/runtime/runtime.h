@@ -102,7 +102,7 @@ class DeviceTable {
 [[noreturn]] void raise_out_of_memory(Device device, size_t bytes, const MemoryStats& stats,
                                       const std::string& more = "");
 
-struct GpuCensus {
+struct FoundGpus {
   int count = 0;
   std::string why_none;
 };
@@ -113,7 +113,7 @@ Runtime& runtime();
 
 namespace cuda {
 class Stream;
-GpuCensus census();
+FoundGpus find_gpus();
 Runtime& runtime(Device device);
 /// Makes `device` current, and returns the stream on which this thread queues work for it.
 Stream& activate(Device device);

@@ -50,7 +50,7 @@ OptimizerImpl::OptimizerImpl(const OptimizerSettings& settings, const std::vecto
   const TensorOptions counters{.dtype = DType::I64, .device = parameters_.front().tensor.device()};
   steps_ = zeros(std::ssize(parameters_), counters);
   status_ = zeros(sizeof(kernels::StepStatus) / sizeof(int64_t), counters);
-  const auto cohort = std::make_shared<Cohort>();
+  const auto cohort = std::make_shared<WeightGroup>();
   for (const Parameter& parameter : parameters_) parameter.leaf->cohort = cohort;
 }
 

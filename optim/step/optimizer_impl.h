@@ -51,7 +51,7 @@ class OptimizerImpl {
   void load_state_dict(const StateDict& state);
 
  private:
-  friend class RecordedSteps;
+  friend class StepHook;
 
   /// A step reads the status of the step this many before it, which a GPU has long finished.
   static constexpr size_t kReportLag = 8;
@@ -106,7 +106,7 @@ class OptimizerImpl {
   // For the transactions that this optimizer leads.
   kernels::DeviceTable participant_table_;
   kernels::DeviceTable scale_table_;
-  Lifeline lifeline_;
+  HookOwner hook_owner_;
 };
 
 }  // namespace lockstep::detail

@@ -123,7 +123,7 @@ void OptimizerImpl::add_slot(size_t index, std::vector<LossScale*>& scales) {
 
 kernels::Participant OptimizerImpl::prepare(Device device, std::vector<LossScale*>& scales,
                                             Reducer* sharing) {
-  RecordedSteps* recorded = RecordedSteps::of(*this);
+  StepHook* recorded = StepHook::of(*this);
   if (recorded != nullptr) recorded->begin_step();
   steps_ = steps_.to(device);
   status_ = status_.to(device);
@@ -257,8 +257,8 @@ optim::StepResult OptimizerImpl::step(std::span<OptimizerImpl* const> optimizers
 
   for (LossScale* scale : scales) scale->new_backward = false;
   for (OptimizerImpl* optimizer : optimizers) optimizer->mark_written();
-  if (current_recording != nullptr) {
-    for (OptimizerImpl* optimizer : optimizers) RecordedSteps::of(*optimizer)->end_step(optimizers);
+  if (step_in_capture != nullptr) {
+    for (OptimizerImpl* optimizer : optimizers) StepHook::of(*optimizer)->end_step(optimizers);
     return result;
   }
   for (OptimizerImpl* optimizer : optimizers) optimizer->start_report(optimizer->status_);

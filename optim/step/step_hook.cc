@@ -7,13 +7,12 @@ namespace lockstep::detail {
 
 using kernels::Hyperparameters;
 
-RecordedSteps* RecordedSteps::of(OptimizerImpl& optimizer) {
-  if (current_recording == nullptr) return nullptr;
-  return &current_recording->part<RecordedSteps>(optimizer.lifeline_, optimizer,
-                                                 current_recording->capture());
+StepHook* StepHook::of(OptimizerImpl& optimizer) {
+  if (step_in_capture == nullptr) return nullptr;
+  return &step_in_capture->hook<StepHook>(optimizer.hook_owner_, optimizer, step_in_capture->capture());
 }
 
-RecordedSteps::RecordedSteps(OptimizerImpl& optimizer, kernels::Capture& capture)
+StepHook::StepHook(OptimizerImpl& optimizer, kernels::Capture& capture)
     : optimizer_(optimizer),
       device_(capture.device()),
       sent_(optimizer.groups_),
@@ -21,7 +20,7 @@ RecordedSteps::RecordedSteps(OptimizerImpl& optimizer, kernels::Capture& capture
   for (const Tensor* tensor : state()) state_before_.push_back(*tensor);
 }
 
-std::vector<Tensor*> RecordedSteps::state() const {
+std::vector<Tensor*> StepHook::state() const {
   std::vector<Tensor*> tensors{&optimizer_.steps_, &optimizer_.status_};
   for (OptimizerImpl::Parameter& parameter : optimizer_.parameters_) {
     for (Tensor& moment : parameter.moments) tensors.push_back(&moment);
@@ -29,7 +28,7 @@ std::vector<Tensor*> RecordedSteps::state() const {
   return tensors;
 }
 
-void RecordedSteps::begin_step() {
+void StepHook::begin_step() {
   for (Leaf* leaf : optimizer_.leaves_) {
     if (leaf->has_grad && leaf->device != device_) {
       fail("step: ", leaf->describe("a parameter"), " is on ", leaf->device,
@@ -40,30 +39,30 @@ void RecordedSteps::begin_step() {
   if (!transaction_.empty()) earlier_statuses_.push_back(optimizer_.status_.clone());
 }
 
-void RecordedSteps::end_step(std::span<OptimizerImpl* const> transaction) {
+void StepHook::end_step(std::span<OptimizerImpl* const> transaction) {
   transaction_.assign(transaction.begin(), transaction.end());
 }
 
-void RecordedSteps::finish() {
+void StepHook::finish() {
   made_state_ = !std::ranges::equal(
       state(), state_before_, [](const Tensor* now, const Tensor& before) { return now->is_same(before); });
 }
 
-void RecordedSteps::undo() {
+void StepHook::undo() {
   auto before = state_before_.begin();
   for (Tensor* tensor : state()) *tensor = *before++;
 }
 
 // Each replay would start from fresh moments.
-std::string RecordedSteps::change() const { return made_state_ ? "an optimizer's state was set up" : ""; }
+std::string StepHook::change() const { return made_state_ ? "an optimizer's state was set up" : ""; }
 
-void RecordedSteps::before_replay() {
+void StepHook::before_replay() {
   if (sent_ == optimizer_.groups_) return;
   kernels::runtime(device_).write(table_, optimizer_.groups_.data(), std::span(sent_).size_bytes());
   sent_ = optimizer_.groups_;
 }
 
-void RecordedSteps::after_launch() {
+void StepHook::after_launch() {
   state_before_.clear();
   if (transaction_.empty()) return;
   for (const Tensor& status : earlier_statuses_) optimizer_.start_report(status);
@@ -71,7 +70,7 @@ void RecordedSteps::after_launch() {
 }
 
 // Never for a step of this launch, however many it has.
-void RecordedSteps::poll() {
+void StepHook::poll() {
   OptimizerImpl::check_reports(transaction_, OptimizerImpl::kReportLag + earlier_statuses_.size());
 }
 

@@ -6,12 +6,12 @@
 namespace lockstep::detail {
 
 /// One optimizer's steps in a captured function.
-class RecordedSteps final : public Recording::Part {
+class StepHook final : public ReplayHook {
  public:
   /// Null outside a capture.
-  static RecordedSteps* of(OptimizerImpl& optimizer);
+  static StepHook* of(OptimizerImpl& optimizer);
 
-  RecordedSteps(OptimizerImpl& optimizer, kernels::Capture& capture);
+  StepHook(OptimizerImpl& optimizer, kernels::Capture& capture);
 
   /// Before a step reads or changes anything.
   void begin_step();

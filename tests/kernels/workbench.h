@@ -141,8 +141,8 @@ inline Work product(const Gemm& sizes, bool with_bias = false, int64_t gap = 0) 
   };
 }
 
-inline Window window(int64_t input, int64_t size, int64_t stride = 1, int64_t padding = 0,
-                     int64_t dilation = 1) {
+inline SlidingWindow window(int64_t input, int64_t size, int64_t stride = 1, int64_t padding = 0,
+                            int64_t dilation = 1) {
   return {input,   (input + 2 * padding - dilation * (size - 1) - 1) / stride + 1, size, stride, padding,
           dilation};
 }

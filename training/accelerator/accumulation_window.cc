@@ -9,7 +9,7 @@ namespace lockstep::detail {
 namespace {
 
 /// Changes whenever a backward counts its weight, which it does just before it writes the first gradient.
-std::pair<const Tally*, uint64_t> progress_of(const Cohort& cohort) {
+std::pair<const WeightTotal*, uint64_t> progress_of(const WeightGroup& cohort) {
   return {cohort.tally.get(), cohort.tally ? version(cohort.tally->total) : 0};
 }
 
@@ -17,10 +17,10 @@ Tensor scalar_leaf(Device device) { return zeros({}, {.device = device}).require
 
 }  // namespace
 
-Window::Window(int64_t length, std::shared_ptr<LossScale> scale, Reducer* reducer)
+AccumulationWindow::AccumulationWindow(int64_t length, std::shared_ptr<LossScale> scale, Reducer* reducer)
     : length_(length), scale_(std::move(scale)), reducer_(reducer) {}
 
-Window::~Window() {
+AccumulationWindow::~AccumulationWindow() {
   if (!is_empty()) end();
   for (const Member& member : members_) {
     Leaf& leaf = *leaf_of(member.tensor);
@@ -28,14 +28,14 @@ Window::~Window() {
   }
 }
 
-void Window::add(const std::vector<Tensor>& parameters) {
+void AccumulationWindow::add(const std::vector<Tensor>& parameters) {
   for (const Tensor& parameter : parameters) {
     if (leaves_.insert(leaf_of(parameter)).second) members_.push_back({parameter, nullptr});
   }
 }
 
 /// At the start of each window, because an optimizer made since then has put them in a cohort of its own.
-void Window::join_cohort() {
+void AccumulationWindow::join_cohort() {
   for (Member& member : members_) {
     Leaf& leaf = *leaf_of(member.tensor);
     if (leaf.cohort != cohort_) member.own_cohort = std::exchange(leaf.cohort, cohort_);
@@ -43,7 +43,7 @@ void Window::join_cohort() {
 }
 
 /// Breadth first, since the last layer's parameters are nearly always within a few nodes of the loss.
-bool Window::reaches_member(const Tensor& loss, const std::vector<Tensor>& inputs) const {
+bool AccumulationWindow::reaches_member(const Tensor& loss, const std::vector<Tensor>& inputs) const {
   if (!loss.requires_grad()) return false;
   std::vector<const Node*> nodes{loss.impl().node.get()};
   std::unordered_set<const Node*> seen;
@@ -63,13 +63,13 @@ bool Window::reaches_member(const Tensor& loss, const std::vector<Tensor>& input
   return false;
 }
 
-void Window::count_weight(const TensorOrScalar& weight, Device device) {
+void AccumulationWindow::count_weight(const TensorOrScalar& weight, Device device) {
   if (!stand_in_.defined()) stand_in_ = scalar_leaf(device);
   leaf_of(stand_in_)->cohort = cohort_;
   run_backward(stand_in_, {.weight = weight}, nullptr);
 }
 
-void Window::check_room() const {
+void AccumulationWindow::check_room() const {
   if (spoiled_) {
     fail(
         "backward: an earlier backward of this window failed part of the way; call the accelerator's "
@@ -87,7 +87,7 @@ void Window::check_room() const {
   }
 }
 
-void Window::backward(const Tensor& loss, BackwardOptions options, bool is_last) {
+void AccumulationWindow::backward(const Tensor& loss, BackwardOptions options, bool is_last) {
   check_room();
   if (!loss.defined()) fail("backward: the loss is an undefined tensor");
   if (count_ == 0) join_cohort();
@@ -116,7 +116,7 @@ void Window::backward(const Tensor& loss, BackwardOptions options, bool is_last)
                                                    : Losses::Constant);
 }
 
-void Window::check_full(const char* op) const {
+void AccumulationWindow::check_full(const char* op) const {
   if (full_) return;
   if (count_ == 0)
     fail(op, ": there has been no backward through the accelerator since its last step or zero_grad()");
@@ -124,13 +124,13 @@ void Window::check_full(const char* op) const {
        " backward calls; wait for sync_gradients(), or end it early with backward(loss, {.sync = true})");
 }
 
-void Window::check_empty(const std::string& op) const {
+void AccumulationWindow::check_empty(const std::string& op) const {
   if (is_empty()) return;
   fail(op, ": this is in mid-window, after ", count_, " of ", length_,
        " backward calls; call it after the accelerator's step() or zero_grad()");
 }
 
-void Window::check_differentiated() const {
+void AccumulationWindow::check_differentiated() const {
   std::string most(1, static_cast<char>(losses_));
   if (reducer_ != nullptr) most = std::ranges::max(reducer_->agree("the accelerator's step", most));
   if (most.front() != static_cast<char>(Losses::Constant)) return;
@@ -139,7 +139,7 @@ void Window::check_differentiated() const {
       "tensors that are frozen or detached");
 }
 
-void Window::end() {
+void AccumulationWindow::end() {
   for (const Member& member : members_) leaf_of(member.tensor)->clear_grad();
   if (stand_in_.defined()) leaf_of(stand_in_)->clear_grad();
   cohort_->open = false;

@@ -7,14 +7,14 @@
 namespace lockstep::detail {
 
 /// The backward calls between two steps, and the gradients that they leave on the prepared parameters.
-class Window {
+class AccumulationWindow {
  public:
   /// `scale` and `reducer` may be null.
-  Window(int64_t length, std::shared_ptr<LossScale> scale, Reducer* reducer);
-  Window(const Window&) = delete;
-  Window& operator=(const Window&) = delete;
+  AccumulationWindow(int64_t length, std::shared_ptr<LossScale> scale, Reducer* reducer);
+  AccumulationWindow(const AccumulationWindow&) = delete;
+  AccumulationWindow& operator=(const AccumulationWindow&) = delete;
   /// Gives the parameters back to their own optimizers' weight totals.
-  ~Window();
+  ~AccumulationWindow();
 
   /// Makes these share the window's total weight, and lose their gradients when it ends.
   void add(const std::vector<Tensor>& parameters);
@@ -34,7 +34,7 @@ class Window {
  private:
   struct Member {
     Tensor tensor;
-    std::shared_ptr<Cohort> own_cohort;
+    std::shared_ptr<WeightGroup> own_cohort;
   };
   /// What the losses of this window were, the most telling last.
   enum class Losses : char { Weightless = '0', Constant, Differentiable };
@@ -48,7 +48,7 @@ class Window {
   std::shared_ptr<LossScale> scale_;
   Reducer* reducer_;
 
-  std::shared_ptr<Cohort> cohort_ = std::make_shared<Cohort>();
+  std::shared_ptr<WeightGroup> cohort_ = std::make_shared<WeightGroup>();
   std::vector<Member> members_;
   std::unordered_set<const Leaf*> leaves_;  ///< theirs
   Tensor stand_in_;  ///< a member's substitute, which counts the weight of a loss that reaches none

@@ -6,8 +6,8 @@
 
 namespace lockstep::detail {
 
-std::vector<std::string> gather_together(const dist::ProcessGroup& group, const std::string& action,
-                                         const std::function<std::string()>& work) {
+std::vector<std::string> gather_from_all_ranks(const dist::ProcessGroup& group, const std::string& action,
+                                               const std::function<std::string()>& work) {
   constexpr char kDone = '+';
   constexpr char kFailed = '-';
   std::exception_ptr failure;
@@ -36,9 +36,9 @@ std::vector<std::string> gather_together(const dist::ProcessGroup& group, const 
   return outcomes;
 }
 
-void run_together(const dist::ProcessGroup& group, const std::string& action,
-                  const std::function<void()>& work) {
-  gather_together(group, action, [&] {
+void run_on_all_ranks(const dist::ProcessGroup& group, const std::string& action,
+                      const std::function<void()>& work) {
+  gather_from_all_ranks(group, action, [&] {
     work();
     return std::string();
   });

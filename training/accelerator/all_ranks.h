@@ -9,10 +9,10 @@ namespace lockstep::detail {
 /// Collective: runs `work` here, and returns what it gave on each rank. If it throws on any rank, all throw,
 /// even if it has collectives of its own.
 /// `action` completes "rank 1 called ...".
-std::vector<std::string> gather_together(const dist::ProcessGroup& group, const std::string& action,
-                                         const std::function<std::string()>& work);
+std::vector<std::string> gather_from_all_ranks(const dist::ProcessGroup& group, const std::string& action,
+                                               const std::function<std::string()>& work);
 /// The same for work without a result.
-void run_together(const dist::ProcessGroup& group, const std::string& action,
-                  const std::function<void()>& work);
+void run_on_all_ranks(const dist::ProcessGroup& group, const std::string& action,
+                      const std::function<void()>& work);
 
 }  // namespace lockstep::detail

@@ -25,7 +25,7 @@ StateDict copy_of(StateDict state) {
 
 class Restorer {
  public:
-  Restorer(const Run& run, Snapshot snapshot, std::filesystem::path save)
+  Restorer(const RunState& run, Snapshot snapshot, std::filesystem::path save)
       : run_(run),
         manifest_(std::move(snapshot.manifest)),
         states_(std::move(snapshot.files)),
@@ -261,7 +261,7 @@ class Restorer {
     commit_.emplace_back([tensor, placed] { *tensor = placed; });
   }
 
-  const Run& run_;
+  const RunState& run_;
   const Manifest manifest_;
   std::map<std::string, StateDict> states_;
   const std::filesystem::path save_;
@@ -273,20 +273,20 @@ class Restorer {
 
 }  // namespace
 
-void restore(const Run& run, Snapshot snapshot, const std::filesystem::path& save) {
+void restore(const RunState& run, Snapshot snapshot, const std::filesystem::path& save) {
   // Each rank has read the save through its own path, and perhaps from its own disk.
   const std::string action = concat("load_state of a save at step ", snapshot.manifest.steps, " with crc32 ",
                                     snapshot.manifest.crc32);
   Restorer restorer(run, std::move(snapshot), save);
-  run_together(run.group, action, [&] { restorer.remember(); });
+  run_on_all_ranks(run.group, action, [&] { restorer.remember(); });
   try {
-    run_together(run.group, "load_state", [&] { restorer.load_reversibly(); });
-    run_together(run.group, "load_state", [&] { restorer.load_trackers(); });
+    run_on_all_ranks(run.group, "load_state", [&] { restorer.load_reversibly(); });
+    run_on_all_ranks(run.group, "load_state", [&] { restorer.load_trackers(); });
   } catch (...) {
     restorer.undo();
     throw;
   }
-  run_together(run.group, "load_state", [&] { restorer.commit(); });
+  run_on_all_ranks(run.group, "load_state", [&] { restorer.commit(); });
 }
 
 }  // namespace lockstep::detail

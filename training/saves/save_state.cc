@@ -65,7 +65,7 @@ Snapshot read_files(const fs::path& save, int rank) {
 /// As rank 0 sees them.
 std::vector<fs::path> agree_on_saves(const char* op, const dist::ProcessGroup& group, const fs::path& folder,
                                      bool report) {
-  std::istringstream lines(gather_together(group, op, [&] {
+  std::istringstream lines(gather_from_all_ranks(group, op, [&] {
                              std::string names;
                              if (group.rank() != 0) return names;
                              for (const std::string& name : find_saves(op, folder, report))
@@ -79,21 +79,22 @@ std::vector<fs::path> agree_on_saves(const char* op, const dist::ProcessGroup& g
 
 }  // namespace
 
-fs::path save_run(const Run& run, const fs::path& folder, int64_t keep) {
+fs::path save_run(const RunState& run, const fs::path& folder, int64_t keep) {
   const auto modes = plain_modes();
   const bool is_first = run.group.rank() == 0;
   Snapshot snapshot;
-  run_together(run.group, concat("save_state at step ", run.steps, " of ", describe(run.prepared)),
-               [&] { snapshot = take_snapshot(run); });
-  const std::string name =
-      gather_together(run.group, "save_state", [&] { return is_first ? begin_save(folder) : ""; }).front();
+  run_on_all_ranks(run.group, concat("save_state at step ", run.steps, " of ", describe(run.prepared)),
+                   [&] { snapshot = take_snapshot(run); });
+  const std::string name = gather_from_all_ranks(run.group, "save_state", [&] {
+                             return is_first ? begin_save(folder) : "";
+                           }).front();
   const fs::path draft = draft_path(folder, name);
   try {
     for (const std::string& digests :
-         gather_together(run.group, "save_state", [&] { return write_files(snapshot, draft); })) {
+         gather_from_all_ranks(run.group, "save_state", [&] { return write_files(snapshot, draft); })) {
       add_digests(snapshot.manifest, digests);
     }
-    run_together(run.group, "save_state", [&] {
+    run_on_all_ranks(run.group, "save_state", [&] {
       if (!is_first) return;
       write_manifest(snapshot.manifest, draft);
       publish_save(folder, name);
@@ -106,7 +107,7 @@ fs::path save_run(const Run& run, const fs::path& folder, int64_t keep) {
   return folder / name;
 }
 
-void load_run(const Run& run, const fs::path& folder) {
+void load_run(const RunState& run, const fs::path& folder) {
   const auto modes = plain_modes();
   const std::vector<fs::path> saves = agree_on_saves("load_state", run.group, folder, true);
   if (saves.empty())
@@ -116,7 +117,7 @@ void load_run(const Run& run, const fs::path& folder) {
   for (size_t i = 0; i < saves.size(); ++i) {
     Snapshot snapshot;
     const std::vector<std::string> reports =
-        gather_together(run.group, "load_state of " + describe(run.prepared), [&]() -> std::string {
+        gather_from_all_ranks(run.group, "load_state of " + describe(run.prepared), [&]() -> std::string {
           try {
             snapshot = read_files(saves[i], run.group.rank());
             return {};

@@ -6,8 +6,8 @@
 
 namespace lockstep::detail {
 
-std::filesystem::path save_run(const Run& run, const std::filesystem::path& folder, int64_t keep);
-void load_run(const Run& run, const std::filesystem::path& folder);
+std::filesystem::path save_run(const RunState& run, const std::filesystem::path& folder, int64_t keep);
+void load_run(const RunState& run, const std::filesystem::path& folder);
 bool has_save(const dist::ProcessGroup& group, const std::filesystem::path& folder);
 
 }  // namespace lockstep::detail

@@ -10,7 +10,7 @@ namespace {
 
 class SnapshotBuilder {
  public:
-  explicit SnapshotBuilder(const Run& run) : run_(run), tensors_(run.prepared) {}
+  explicit SnapshotBuilder(const RunState& run) : run_(run), tensors_(run.prepared) {}
 
   Snapshot build() && {
     snapshot_.manifest.world_size = run_.group.world_size();
@@ -98,7 +98,7 @@ class SnapshotBuilder {
 
   void add(const std::string& name, const CustomState& state) { add_shared(name, state.save()); }
 
-  const Run& run_;
+  const RunState& run_;
   const ModelTensors tensors_;
   Snapshot snapshot_;
 };
@@ -143,6 +143,6 @@ std::pair<std::string, std::string> split_name(const std::string& name) {
   return {name.substr(0, slash), slash == std::string::npos ? "" : name.substr(slash + 1)};
 }
 
-Snapshot take_snapshot(const Run& run) { return SnapshotBuilder(run).build(); }
+Snapshot take_snapshot(const RunState& run) { return SnapshotBuilder(run).build(); }
 
 }  // namespace lockstep::detail

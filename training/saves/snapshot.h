@@ -11,7 +11,7 @@ namespace lockstep::detail {
 struct Leaf;
 
 /// All of an accelerator that a checkpoint concerns.
-struct Run {
+struct RunState {
   const dist::ProcessGroup& group;
   Device device;
   const Prepared& prepared;
@@ -62,6 +62,6 @@ class ModelTensors {
 std::pair<std::string, std::string> split_name(const std::string& name);
 
 /// What this rank has to write. It shares the memory of models and optimizers, and copies none of it.
-Snapshot take_snapshot(const Run& run);
+Snapshot take_snapshot(const RunState& run);
 
 }  // namespace lockstep::detail

@@ -17,7 +17,7 @@ std::string reason_for(cudaError_t status) {
 
 }  // namespace
 
-GpuCensus census() {
+FoundGpus find_gpus() {
   int count = 0;
   cudaError_t status = cudaGetDeviceCount(&count);
   if (status == cudaSuccess && count > 0) {

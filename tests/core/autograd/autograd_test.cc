@@ -15,7 +15,7 @@ Tensor counted(In x, int& calls) {
       });
 }
 
-TEST(Backward, AccumulatesIntoLeavesOnly) {
+TEST(GradContext, AccumulatesIntoLeavesOnly) {
   const Tensor w = leaf({3, 4});
   const Tensor constant = vec({1, 1});
   EXPECT_FALSE(w.grad().defined());
@@ -26,7 +26,7 @@ TEST(Backward, AccumulatesIntoLeavesOnly) {
   EXPECT_FALSE(constant.grad().defined());
 }
 
-TEST(Backward, VisitsASharedNodeOnce) {
+TEST(GradContext, VisitsASharedNodeOnce) {
   const Tensor w = leaf({1});
   int calls = 0;
   Tensor y = counted(w, calls);
@@ -36,7 +36,7 @@ TEST(Backward, VisitsASharedNodeOnce) {
   EXPECT_EQ(calls, 1);
 }
 
-TEST(Backward, GradientsAliasNeitherEachOtherNorTheSeed) {
+TEST(GradContext, GradientsAliasNeitherEachOtherNorTheSeed) {
   const Tensor a = leaf({1, 2});
   const Tensor b = leaf({1, 2});
   const Tensor seed = vec({3, 4});
@@ -47,7 +47,7 @@ TEST(Backward, GradientsAliasNeitherEachOtherNorTheSeed) {
   EXPECT_TRUE(equals(seed, {3, 4}));
 }
 
-TEST(Backward, GradientsAreFloatOrDoubleInAnyLayout) {
+TEST(GradContext, GradientsAreFloatOrDoubleInAnyLayout) {
   for (const DType dtype : kFloatingTypes) {
     for (const int64_t rows : {3, 4001}) {
       const Tensor w = transposed(integers({rows, 5}, 0, 9, dtype)).requires_grad_();
@@ -59,14 +59,14 @@ TEST(Backward, GradientsAreFloatOrDoubleInAnyLayout) {
   }
 }
 
-TEST(Backward, NeedsAGraphAndASeedOfTheRightShape) {
+TEST(GradContext, NeedsAGraphAndASeedOfTheRightShape) {
   const Tensor w = leaf({1, 2});
   EXPECT_TRUE(throws([] { vec({1}).backward(); }, {"^backward"}));
   EXPECT_TRUE(throws([&] { (w * 2).backward(); }, {"^backward", "[2]"}));
   EXPECT_TRUE(throws([&] { (w * 2).backward({.gradient = vec({1, 2, 3})}); }, {"^backward", "[2]", "[3]"}));
 }
 
-TEST(Backward, ASecondPassNeedsRetainGraph) {
+TEST(GradContext, ASecondPassNeedsRetainGraph) {
   const Tensor w = leaf({3});
   const Tensor y = w * w;
   y.backward({.retain_graph = true});
@@ -75,7 +75,7 @@ TEST(Backward, ASecondPassNeedsRetainGraph) {
   EXPECT_TRUE(throws([&] { y.backward(); }, {"retain_graph"}));
 }
 
-TEST(Backward, ComputesOnlyWhatTheInputsNeed) {
+TEST(GradContext, ComputesOnlyWhatTheInputsNeed) {
   const Tensor a = leaf({2});
   const Tensor b = leaf({3});
   int calls = 0;
@@ -85,7 +85,7 @@ TEST(Backward, ComputesOnlyWhatTheInputsNeed) {
   EXPECT_EQ(calls, 0);
 }
 
-TEST(Backward, FreesSavedTensorsWhileTheLossLives) {
+TEST(GradContext, FreesSavedTensorsWhileTheLossLives) {
   const Tensor w = leaf({1});
   square(w).backward();
   const int64_t before = live_bytes();
@@ -95,7 +95,7 @@ TEST(Backward, FreesSavedTensorsWhileTheLossLives) {
   EXPECT_LT(live_bytes(), before + 40000);
 }
 
-TEST(Backward, ADroppedGraphLeavesNothingBehind) {
+TEST(GradContext, ADroppedGraphLeavesNothingBehind) {
   const Tensor w = leaf({1, 2});
   const auto build = [&] { grad(softmax(tanh(exp(w)), 0).norm(), w, {.create_graph = true}); };
   build();
@@ -104,7 +104,7 @@ TEST(Backward, ADroppedGraphLeavesNothingBehind) {
   EXPECT_EQ(live_bytes(), before);
 }
 
-TEST(Backward, TwoHundredThousandChainedOpsNeedNoDeepStack) {
+TEST(GradContext, TwoHundredThousandChainedOpsNeedNoDeepStack) {
   // Views launch no kernel, which keeps the emulator quick. Products save tensors that own their graph.
   const Tensor w = leaf({1});
   const Tensor one = leaf({1});
@@ -272,7 +272,7 @@ TEST(CustomOp, AWrongResultIsAnErrorThatNamesIt) {
   }
 }
 
-TEST(Backward, MayReadAGradientThatItAlsoAccumulatesInto) {
+TEST(GradContext, MayReadAGradientThatItAlsoAccumulatesInto) {
   const Tensor w = leaf_with_grad({0}, {1});
   const Tensor v = leaf({0});
   (w + v).backward({.gradient = w.grad()});
@@ -282,7 +282,7 @@ TEST(Backward, MayReadAGradientThatItAlsoAccumulatesInto) {
   EXPECT_TRUE(equals(w.grad(), {2 + 2 + 5}));
 }
 
-TEST(Backward, AClearedGradientLeavesItsMemoryToTheForwardOnlyOnTheCpu) {
+TEST(GradContext, AClearedGradientLeavesItsMemoryToTheForwardOnlyOnTheCpu) {
   const Tensor w = ones({1 << 18}, on_device()).requires_grad_();
   const int64_t without = live_bytes();
   for (int step = 0; step < 2; ++step) {

@@ -246,8 +246,8 @@ TEST_F(CudaCalls, IndexingAgrees) {
 
 TEST_F(CudaCalls, PoolingAgrees) {
   EXPECT_TRUE(agrees_with_cpu([](Workbench& bench) {
-    const Window rows = window(17, 3, 2, 1);
-    const Window columns = window(12, 2, 2);
+    const SlidingWindow rows = window(17, 3, 2, 1);
+    const SlidingWindow columns = window(12, 2, 2);
     const int64_t in = 5 * rows.input * columns.input;
     const int64_t out = 5 * rows.output * columns.output;
     const void* x = bench.random(F32, in);
