@@ -1,7 +1,8 @@
 #pragma once
 
 #include <filesystem>
-#include <string>
+
+#include <lockstep/core/io/file_descriptor.h>
 
 namespace lockstep::detail {
 
@@ -11,8 +12,6 @@ class AtomicFile {
  public:
   /// `op` starts the error messages. A symbolic link at `path` is followed.
   AtomicFile(const char* op, const std::filesystem::path& path);
-  AtomicFile(const AtomicFile&) = delete;
-  AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile();
 
   void write(const void* data, size_t size);
@@ -26,7 +25,10 @@ class AtomicFile {
   std::filesystem::path path_;
   std::filesystem::path destination_;
   std::filesystem::path temporary_;
-  int descriptor_ = -1;
+  FileDescriptor file_;
 };
+
+/// An `AtomicFile` for content that is in memory already.
+void write_atomically(const char* op, const std::filesystem::path& path, std::string_view bytes);
 
 }  // namespace lockstep::detail

@@ -47,7 +47,7 @@ class Source {
   }
 
   /// Refuses at once what would take far more memory than the file suggests.
-  void check_claim(uint64_t size) const {
+  void check_declared_size(uint64_t size) const {
     if (size > kMostBytes) refuse("its data would have ", size, " bytes, and the limit is ", kMostBytes);
     std::error_code unknown;
     const uint64_t stored = file_size(path_, unknown);
@@ -121,7 +121,7 @@ class Source {
 /// Reads `count` big-endian elements of `width` bytes, and puts each in the host's order.
 Bytes read_elements(Source& source, int64_t count, int width, const char* what) {
   const auto size = static_cast<size_t>(count * width);
-  source.check_claim(size);
+  source.check_declared_size(size);
   Bytes bytes = source.read(size);
   if (bytes.size() < size) {
     source.refuse("it is truncated: its ", what, " should have ", size, " bytes, but has ", bytes.size());

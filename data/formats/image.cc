@@ -97,10 +97,7 @@ void save_image(const Tensor& images, const std::filesystem::path& path, const G
   if (strcasecmp(path.extension().c_str(), ".png") != 0) {
     detail::fail("save_image: cannot write '", path.string(), "': only PNG is written; end the name in .png");
   }
-  const std::string png = detail::encode_png("save_image", images, options).bytes;
-  detail::AtomicFile file("save_image", path);
-  file.write(png.data(), png.size());
-  file.commit();
+  detail::write_atomically("save_image", path, detail::encode_png("save_image", images, options).bytes);
 }
 
 }  // namespace lockstep::data

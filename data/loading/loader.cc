@@ -1,3 +1,13 @@
+// A loader must resume in mid-epoch with the same batches, whatever the number of workers. So its only
+// progress is a `DataPosition`: `DataOrder` turns a position into indices, `BatchMaker` turns those into a
+// batch, and `Prefetcher` runs the maker ahead on other threads.
+//
+// Invariant: the position advances only when a batch is handed to the caller. Prefetched batches are no part
+// of the state, so whatever changes the order, the device or the position simply drops the prefetcher.
+//
+// Example: with batches of 4 on one rank, a save after 3 batches holds position 12, even if the workers have
+// made 8 more.
+
 #include <array>
 
 #include <lockstep/core/creation.h>
@@ -131,6 +141,7 @@ class LoaderImpl {
   }
 
  private:
+  /// Moves to the next epoch if this one has no batch left, and returns whether it did.
   bool roll_over() {
     if (order().batches_left(position_) > 0) return false;
     position_ = {.epoch = position_.epoch + 1};

@@ -1,6 +1,12 @@
 #pragma once
 
 // Which samples make up which batch. It is all arithmetic, so any thread can ask about any batch.
+//
+// An epoch is one sequence of all samples, which depends only on the size, the seed and the epoch. Ranks
+// take consecutive slices of it, so a position means the same for any batch size and number of ranks.
+//
+// Example: 10 samples, no shuffle, batches of 3, 2 ranks. At position 0, rank 0 gets {0, 1, 2} and rank 1
+// {3, 4, 5}. At position 6, they get {6, 7, 8} and {9}; with `drop_last` the epoch ends there instead.
 
 #include <cstdint>
 #include <vector>

@@ -4,7 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include <lockstep/data/text/pair_formats.h>
+#include <lockstep/data/text/json_pairs.h>
 #include <lockstep/data/text/pair_names.h>
 
 namespace lockstep::detail {

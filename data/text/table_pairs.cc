@@ -4,7 +4,7 @@
 #include <span>
 
 #include <lockstep/data/text/dialect.h>
-#include <lockstep/data/text/pair_formats.h>
+#include <lockstep/data/text/table_pairs.h>
 
 namespace lockstep::detail {
 namespace {

@@ -1,4 +1,5 @@
-#include <lockstep/data/text/pair_formats.h>
+#include <lockstep/data/text/json_pairs.h>
+#include <lockstep/data/text/table_pairs.h>
 #include <lockstep/data/text_pairs.h>
 
 namespace lockstep::data {

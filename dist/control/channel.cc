@@ -16,20 +16,20 @@ constexpr dist::Seconds kAnswerTime{2};
 /// A rank may end with `exit`, without a goodbye, while the others are completing their last collective. So
 /// a death breaks the group at once only for those who wait for the dead rank.
 constexpr dist::Seconds kGraceAfterDeath{1};
-constexpr dist::Seconds kLongestFarewell{30};
+constexpr dist::Seconds kLongestReleaseWait{30};
 
 }  // namespace
 
 Channel::Channel(Job job) : job_(std::move(job)), peers_(job_.world_size) {
   if (job_.world_size == 1) return;
-  alarm_ = Descriptor(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
-  if (!alarm_) fail("cannot make an event descriptor: ", last_system_error());
+  wakeup_ = FileDescriptor(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
+  if (!wakeup_) fail("cannot make an event descriptor: ", last_system_error());
   const SignalBlock block;
   thread_ = std::thread([this] {
     try {
       serve();
     } catch (const std::exception& error) {
-      condemn(concat("rank ", job_.rank, " lost its control channel: ", error.what()), job_.rank);
+      break_group(concat("rank ", job_.rank, " lost its control channel: ", error.what()), job_.rank);
     }
   });
 }
@@ -52,7 +52,7 @@ void Channel::attach(int rank, Link link) {
   if (host_.empty()) host_ = local_endpoint(link.socket()).host;
   Peer& peer = peers_[rank];
   peer.link = std::move(link);
-  if (broken_) peer.link.send({Kind::Verdict, {cause_}});
+  if (broken_) peer.link.send({Kind::Failure, {cause_}});
   wake();
 }
 
@@ -65,19 +65,20 @@ std::vector<Channel::Call> Channel::exchange(const Call& call, dist::Seconds tim
   const Deadline deadline = after(timeout);
   Lock lock(mutex_);
   ++calls_;
-  review_departures();
-  if (broken_) throw_verdict(call.action);
+  check_departed_ranks();
+  if (broken_) throw_failure(call.action);
   send_to_all({Kind::Call, {call.action, call.payload}});
 
   std::vector<int> late;
   changed_.wait_until(lock, deadline, [&] {
     late = ranks_where([](const Peer& peer) { return peer.calls.empty(); });
-    if (std::ranges::any_of(late, [&](int rank) { return !peers_[rank].link.is_open(); })) condemn_dead();
+    if (std::ranges::any_of(late, [&](int rank) { return !peers_[rank].link.is_open(); }))
+      break_if_a_rank_died();
     return late.empty() || broken_;
   });
   if (!late.empty()) {
     find_culprit(lock, late, timeout);
-    throw_verdict(call.action);
+    throw_failure(call.action);
   }
 
   std::vector<Call> calls;
@@ -92,30 +93,30 @@ std::vector<Channel::Call> Channel::exchange(const Call& call, dist::Seconds tim
 void Channel::count_call() {
   const Lock lock(mutex_);
   ++calls_;
-  review_departures();
+  check_departed_ranks();
 }
 
 void Channel::count_transfer() {
   const Lock lock(mutex_);
   ++transfers_;
-  review_departures();
+  check_departed_ranks();
 }
 
 void Channel::check(const std::string& during) const {
   if (!broken_) return;
   const Lock lock(mutex_);
-  throw_verdict(during);
+  throw_failure(during);
 }
 
-void Channel::condemn(const std::string& cause, int culprit) {
+void Channel::break_group(const std::string& cause, int culprit) {
   const Lock lock(mutex_);
-  pass_verdict(cause, culprit);
+  break_group_locked(cause, culprit);
 }
 
 void Channel::investigate(const std::string& during) {
   Lock lock(mutex_);
   find_culprit(lock, {}, job_.timeout);
-  throw_verdict(during);
+  throw_failure(during);
 }
 
 void Channel::on_break(std::function<void()> handler) {
@@ -131,7 +132,7 @@ void Channel::say_goodbye() {
 
 void Channel::await_release() {
   Lock lock(mutex_);
-  changed_.wait_for(lock, std::min(job_.timeout, kLongestFarewell), [&] {
+  changed_.wait_for(lock, std::min(job_.timeout, kLongestReleaseWait), [&] {
     return broken_ ||
            ranks_where([](const Peer& peer) { return peer.link.is_open() && !peer.released_us; }).empty();
   });
@@ -142,7 +143,7 @@ void Channel::serve() {
   Lock lock(mutex_);
   while (!closing_) {
     for (size_t rank = 0; rank < peers_.size(); ++rank) interests[rank] = peers_[rank].link.interest();
-    interests[job_.rank] = {alarm_.get(), POLLIN, 0};
+    interests[job_.rank] = {wakeup_.get(), POLLIN, 0};
     const Deadline deadline = broken_ ? Deadline::max() : grace_ends_;
     lock.unlock();
     changed_.notify_all();
@@ -151,18 +152,18 @@ void Channel::serve() {
 
     for (int rank = 0; rank < job_.world_size; ++rank) {
       if (interests[rank].revents == 0) continue;
-      eventfd_t rings = 0;
+      eventfd_t wakeups = 0;
       if (rank == job_.rank) {
-        eventfd_read(alarm_.get(), &rings);
+        eventfd_read(wakeup_.get(), &wakeups);
       } else {
         read_from(rank);
       }
     }
-    if (Clock::now() >= grace_ends_) condemn_dead();
+    if (Clock::now() >= grace_ends_) break_if_a_rank_died();
   }
 }
 
-void Channel::wake() const { eventfd_write(alarm_.get(), 1); }
+void Channel::wake() const { eventfd_write(wakeup_.get(), 1); }
 
 void Channel::read_from(int rank) {
   Peer& peer = peers_[rank];
@@ -186,19 +187,19 @@ void Channel::handle(int rank, Message message) {
     case Kind::Progress:
       peer.progress = message.number(0);
       break;
-    case Kind::Verdict:
-      pass_verdict(message.text(0), static_cast<int>(message.number(1)));
+    case Kind::Failure:
+      break_group_locked(message.text(0), static_cast<int>(message.number(1)));
       break;
     case Kind::Goodbye:
       peer.left = true;
       peer.progress = message.number(0);
       peer.awaited_count = message.number(1);
-      review_departures();
+      check_departed_ranks();
       break;
     case Kind::Release:
       peer.released_us = true;
       break;
-    default:  // left over from the meeting
+    default:  // left over from the rendezvous
       break;
   }
 }
@@ -220,12 +221,13 @@ std::vector<int> Channel::ranks_where(const std::function<bool(const Peer&)>& ho
   return ranks;
 }
 
-void Channel::review_departures() {
+void Channel::check_departed_ranks() {
   const std::vector<int> early =
       ranks_where([&](const Peer& peer) { return peer.left && peer.progress < calls_; });
   if (!early.empty()) {
-    pass_verdict(concat(name_ranks(early), " left the group while others still had collective calls to make"),
-                 early.front());
+    break_group_locked(
+        concat(name_ranks(early), " left the group while others still had collective calls to make"),
+        early.front());
   }
   for (Peer& peer : peers_) {
     if (!peer.awaited_count || transfers_ < *peer.awaited_count) continue;
@@ -234,16 +236,16 @@ void Channel::review_departures() {
   }
 }
 
-void Channel::condemn_dead() {
+void Channel::break_if_a_rank_died() {
   if (!first_dead_) return;
-  pass_verdict(concat("rank ", *first_dead_, " died: it was killed, crashed or lost its connection"),
-               *first_dead_);
+  break_group_locked(concat("rank ", *first_dead_, " died: it was killed, crashed or lost its connection"),
+                     *first_dead_);
 }
 
-void Channel::pass_verdict(const std::string& cause, int culprit) {
+void Channel::break_group_locked(const std::string& cause, int culprit) {
   if (broken_) return;
   cause_ = cause;
-  send_to_all({Kind::Verdict, {cause, std::to_string(culprit)}});
+  send_to_all({Kind::Failure, {cause, std::to_string(culprit)}});
   if (!job_.launcher_mailbox.empty() && culprit >= 0)
     post_to_mailbox(job_.launcher_mailbox, std::to_string(culprit));
   broken_ = true;
@@ -257,15 +259,15 @@ void Channel::find_culprit(Lock& lock, const std::vector<int>& late, dist::Secon
   std::vector<int> silent;
   changed_.wait_for(lock, kAnswerTime, [&] {
     silent = ranks_where([](const Peer& peer) { return peer.link.is_open() && !peer.progress; });
-    condemn_dead();
+    break_if_a_rank_died();
     return silent.empty() || broken_;
   });
 
   const std::string waited = concat("the timeout of ", timeout.count(), " s");
   if (!silent.empty()) {
-    return pass_verdict(concat(name_ranks(silent), " stalled: no answer within ", waited,
-                               ", as from a stopped process or an unreachable machine"),
-                        silent.front());
+    return break_group_locked(concat(name_ranks(silent), " stalled: no answer within ", waited,
+                                     ", as from a stopped process or an unreachable machine"),
+                              silent.front());
   }
   // A rank that is late for this call may itself be waiting for one that is further behind.
   int64_t fewest = calls_;
@@ -273,17 +275,17 @@ void Channel::find_culprit(Lock& lock, const std::vector<int>& late, dist::Secon
   const std::vector<int> behind =
       fewest == calls_ ? late : ranks_where([&](const Peer& peer) { return peer.progress == fewest; });
   if (!behind.empty()) {
-    return pass_verdict(
+    return break_group_locked(
         concat(name_ranks(behind), " stalled: alive, but busy elsewhere for longer than ", waited,
                "; if that is expected, raise LOCKSTEP_TIMEOUT or wait in a barrier with a longer one"),
         behind.front());
   }
-  pass_verdict(concat("a transfer failed or took longer than ", waited,
-                      ", though every rank is alive and has started it; check the network"),
-               -1);
+  break_group_locked(concat("a transfer failed or took longer than ", waited,
+                            ", though every rank is alive and has started it; check the network"),
+                     -1);
 }
 
-void Channel::throw_verdict(const std::string& during) const {
+void Channel::throw_failure(const std::string& during) const {
   if (error_.empty()) error_ = during.empty() ? cause_ : concat(cause_, " (noticed during ", during, ")");
   throw dist::CommunicationError(error_);
 }

@@ -1,5 +1,16 @@
 #pragma once
 
+// When one rank fails, the others see only a closed socket or a timeout, and soon fail in turn. The control
+// channel lets them all name the rank that failed first. It also carries the small messages by which ranks
+// check that they are making the same collective call.
+//
+// Invariant: a group breaks once, for one cause. A rank sends that cause to all others before it throws, so
+// its own exit is never taken for the cause.
+//
+// Example: rank 2 of 3 hangs in its data loader. Rank 0 times out in its 8th call and sends `Probe`. The
+// channels' threads answer with the calls made: 8 on rank 1, and 7 on rank 2. Rank 0 sends `Failure` with
+// "rank 2 stalled", and every rank throws that at its next collective.
+
 #include <atomic>
 #include <condition_variable>
 #include <deque>
@@ -12,9 +23,7 @@
 
 namespace lockstep::detail {
 
-/// The control channel: a link to every other rank, and a thread that serves them while the caller computes.
-/// Ranks exchange their calls over it, and settle who broke the group. A rank passes that verdict on before
-/// it does anything else, so its own exit is never taken for the cause. Safe from any thread.
+/// A link to every other rank, and a thread that serves them while the caller computes. Safe from any thread.
 class Channel {
  public:
   struct Call {
@@ -38,10 +47,10 @@ class Channel {
   void count_transfer();
 
   bool is_broken() const { return broken_; }
-  /// Throws `CommunicationError` if there is a verdict.
+  /// Throws `CommunicationError` if the group is broken.
   void check(const std::string& during = {}) const;
   /// Breaks the group, unless it is broken already. `culprit` is -1 if no rank is known to be at fault.
-  void condemn(const std::string& cause, int culprit);
+  void break_group(const std::string& cause, int culprit);
   /// Asks the other ranks how far they are, breaks the group and throws.
   [[noreturn]] void investigate(const std::string& during);
   /// `handler` runs once the group breaks, on any thread, and may not call the channel.
@@ -72,11 +81,13 @@ class Channel {
   void send(Peer& peer, const Message& message);
   void send_to_all(const Message& message);
   std::vector<int> ranks_where(const std::function<bool(const Peer&)>& holds) const;
-  void review_departures();
-  void condemn_dead();
-  void pass_verdict(const std::string& cause, int culprit);
+  /// Breaks the group if a rank left with fewer calls than this one has made, and sends `Release` when due.
+  void check_departed_ranks();
+  void break_if_a_rank_died();
+  void break_group_locked(const std::string& cause, int culprit);
+  /// Probes all ranks, and breaks the group. `late` are those whose call has not arrived.
   void find_culprit(Lock& lock, const std::vector<int>& late, dist::Seconds timeout);
-  [[noreturn]] void throw_verdict(const std::string& during) const;
+  [[noreturn]] void throw_failure(const std::string& during) const;
 
   const Job job_;
   mutable std::mutex mutex_;
@@ -85,14 +96,14 @@ class Channel {
   int64_t calls_ = 0;
   int64_t transfers_ = 0;
   std::optional<int> first_dead_;
-  Deadline grace_ends_ = Deadline::max();
+  Deadline grace_ends_ = Deadline::max();  ///< when `first_dead_` breaks the group at the latest
   std::atomic<bool> broken_ = false;
   std::string cause_;
   mutable std::string error_;  ///< as it was first thrown
   std::function<void()> on_break_;
   std::string host_;
   bool closing_ = false;
-  Descriptor alarm_;
+  FileDescriptor wakeup_;
   std::thread thread_;
 };
 

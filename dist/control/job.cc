@@ -1,8 +1,8 @@
 #include <array>
 #include <charconv>
-#include <cstdlib>
 
 #include <lockstep/dist/control/job.h>
+#include <lockstep/kernels/runtime/environment.h>
 #include <lockstep/kernels/runtime/fail.h>
 
 namespace lockstep::detail {
@@ -34,16 +34,10 @@ constexpr std::array<Launcher, 3> kLaunchers{{
     {"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", nullptr, {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
 }};
 
-std::optional<std::string> variable(const char* name) {
-  const char* value = name != nullptr ? std::getenv(name) : nullptr;
-  if (value == nullptr || *value == '\0') return {};
-  return value;
-}
-
 /// `given`, or else the variable's value.
 template <class T>
 std::optional<T> number(const char* name, std::optional<T> given = {}) {
-  const std::optional<std::string> text = variable(name);
+  const std::optional<std::string> text = environment_variable(name);
   if (given || !text) return given;
   T value{};
   const char* end = text->data() + text->size();
@@ -56,7 +50,7 @@ std::optional<T> number(const char* name, std::optional<T> given = {}) {
 
 const Launcher& find_launcher() {
   for (const Launcher& launcher : kLaunchers) {
-    if (variable(launcher.rank)) return launcher;
+    if (environment_variable(launcher.rank)) return launcher;
   }
   return kLaunchers.front();
 }
@@ -71,14 +65,14 @@ int find_port(const dist::ProcessGroupOptions& options, int fallback) {
   const int port = number<int>("MASTER_PORT").value_or(fallback);
   check_range("MASTER_PORT", port, 1, UINT16_MAX);
   // torchrun's own store listens there.
-  return variable("TORCHELASTIC_USE_AGENT_STORE") == "True" ? port + 1 : port;
+  return environment_variable("TORCHELASTIC_USE_AGENT_STORE") == "True" ? port + 1 : port;
 }
 
 std::string find_token(const Launcher& launcher) {
-  if (const std::optional<std::string> token = variable("LOCKSTEP_TOKEN")) return *token;
+  if (const std::optional<std::string> token = environment_variable("LOCKSTEP_TOKEN")) return *token;
   std::string id;
   for (const char* name : launcher.job_id) {
-    if (const std::optional<std::string> part = variable(name)) id += *part + "/";
+    if (const std::optional<std::string> part = environment_variable(name)) id += *part + "/";
   }
   return id.substr(0, kLongestToken);
 }
@@ -118,7 +112,7 @@ Job describe_job(const dist::ProcessGroupOptions& options) {
   if (job.world_size == 1) return job;
 
   const std::optional<std::string> address =
-      options.master_addr ? options.master_addr : variable("MASTER_ADDR");
+      options.master_addr ? options.master_addr : environment_variable("MASTER_ADDR");
   if (!address && spans_machines(launcher, job.world_size))
     fail(kOp, ": the job runs on several machines; set MASTER_ADDR on all of them to an address of rank 0's");
   job.master_addr = address.value_or(job.master_addr);
@@ -128,7 +122,7 @@ Job describe_job(const dist::ProcessGroupOptions& options) {
   if (job.token.size() > kLongestToken)
     fail(kOp, ": the token has ", job.token.size(), " bytes, but may have at most ", kLongestToken);
   // The launcher knows the ranks only by the numbers that it gave them.
-  if (!options.rank) job.launcher_mailbox = variable("LOCKSTEP_LAUNCHER").value_or("");
+  if (!options.rank) job.launcher_mailbox = environment_variable("LOCKSTEP_LAUNCHER").value_or("");
   return job;
 }
 

@@ -4,7 +4,7 @@
 
 namespace lockstep::detail {
 
-/// Who this process is, and where it meets the others. By default, a process alone.
+/// This process's rank, and where it finds rank 0. By default, a process alone.
 struct Job {
   int rank = 0;
   int world_size = 1;

@@ -64,7 +64,7 @@ void Link::flush() {
   while (is_open() && sent_ < outgoing_.size()) {
     const ssize_t count = ::send(socket_.get(), &outgoing_[sent_], outgoing_.size() - sent_, MSG_NOSIGNAL);
     if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
-    // The link stays open, because the other side's last words may not have been read yet.
+    // The link stays open, because the other side's last messages may not have been read yet.
     if (count < 0) break;
     sent_ += count;
   }

@@ -11,16 +11,16 @@ struct Message {
   /// The first value stands for this version of the protocol. The comments list the fields.
   enum class Kind : uint32_t {
     Hello = 0x4c4b5331,  ///< token, rank, world size, the port on which the sender listens
-    Welcome,
-    Refusal,    ///< why
-    Impatient,  ///< the sender's time to meet is up
-    Addresses,  ///< a host and a port for each rank
-    Call,       ///< action, payload
-    Probe,
-    Progress,  ///< calls made
-    Verdict,   ///< what broke the group, the rank at fault
-    Goodbye,   ///< calls made, transfers finished
-    Release,
+    Welcome,             ///< the token was right
+    Refusal,             ///< why
+    TimedOut,            ///< the sender's timeout ran out while it waited for `Addresses`
+    Addresses,           ///< a host and a port for each rank
+    Call,                ///< action, payload
+    Probe,               ///< asks for `Progress`
+    Progress,            ///< calls made
+    Failure,             ///< what broke the group, the rank at fault
+    Goodbye,             ///< calls made, transfers finished
+    Release,             ///< answers `Goodbye`: the sender has finished as many transfers
   };
 
   Kind kind;
@@ -36,15 +36,15 @@ struct Message {
 class Link {
  public:
   /// The longest message from someone who has not shown the token, and from a rank.
-  static constexpr size_t kStrangerLimit = 1 << 10;
+  static constexpr size_t kUntrustedLimit = 1 << 10;
   static constexpr size_t kRankLimit = 64 << 20;
 
   Link() = default;
-  explicit Link(Descriptor socket) : socket_(std::move(socket)) {}
+  explicit Link(FileDescriptor socket) : socket_(std::move(socket)) {}
 
   /// False once the other side has closed, or sent something that is no message or too long.
   bool is_open() const { return static_cast<bool>(socket_); }
-  const Descriptor& socket() const { return socket_; }
+  const FileDescriptor& socket() const { return socket_; }
   pollfd interest() const;
   /// Raises the limit to `kRankLimit`.
   void trust() { limit_ = kRankLimit; }
@@ -61,8 +61,8 @@ class Link {
  private:
   bool read_up_to(size_t size);
 
-  Descriptor socket_;
-  size_t limit_ = kStrangerLimit;
+  FileDescriptor socket_;
+  size_t limit_ = kUntrustedLimit;
   std::string incoming_;
   size_t received_ = 0;
   std::string outgoing_;

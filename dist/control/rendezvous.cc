@@ -11,7 +11,7 @@ using Kind = Message::Kind;
 using dist::Seconds;
 
 /// Connections that may be waiting to say hello, besides one for each rank.
-constexpr size_t kMostStrangers = 64;
+constexpr size_t kMostUntrusted = 64;
 constexpr Seconds kRetryTime{0.02};
 constexpr Seconds kConnectTime{5};
 constexpr Seconds kReplyTime{2};
@@ -29,57 +29,59 @@ Message hello(const Job& job, int port) {
           {job.token, std::to_string(job.rank), std::to_string(job.world_size), std::to_string(port)}};
 }
 
-struct Guest {
+/// A connection that has shown the right token.
+struct Arrival {
   Link link;
   Message hello;
 };
 
-/// A listener that lets in only those who show the job's token, and that no stranger can hold up.
-class Door {
+/// Accepts only connections that show the job's token. It never waits for one of them, so a port scanner
+/// that connects and stays silent delays nobody.
+class Listener {
  public:
-  Door(const Job& job, Descriptor listener) : job_(job), listener_(std::move(listener)) {}
+  Listener(const Job& job, FileDescriptor socket) : job_(job), socket_(std::move(socket)) {}
 
-  Endpoint endpoint() const { return local_endpoint(listener_); }
+  Endpoint endpoint() const { return local_endpoint(socket_); }
 
   /// Waits until something happens here or among `others`.
-  std::vector<Guest> admit(Deadline deadline, std::vector<pollfd> others = {}) {
-    others.push_back({listener_.get(), POLLIN, 0});
+  std::vector<Arrival> admit(Deadline deadline, std::vector<pollfd> others = {}) {
+    others.push_back({socket_.get(), POLLIN, 0});
     for (const Link& link : waiting_) others.push_back(link.interest());
     wait_for_events(others, deadline);
-    if (Descriptor socket = accept_from(listener_)) {
-      if (waiting_.size() >= kMostStrangers + job_.world_size) waiting_.pop_front();
+    if (FileDescriptor socket = accept_from(socket_)) {
+      if (waiting_.size() >= kMostUntrusted + job_.world_size) waiting_.pop_front();
       waiting_.emplace_back(std::move(socket));
     }
 
-    std::vector<Guest> guests;
+    std::vector<Arrival> arrivals;
     for (Link& link : waiting_) {
       std::optional<Message> message = link.receive();
       if (!message) continue;
-      Link speaker = std::exchange(link, {});
+      Link sender = std::exchange(link, {});
       if (message->kind != Kind::Hello) continue;
       if (same_secret(message->text(0), job_.token)) {
-        speaker.trust();
-        guests.push_back({std::move(speaker), std::move(*message)});
+        sender.trust();
+        arrivals.push_back({std::move(sender), std::move(*message)});
       } else {
-        speaker.send({Kind::Refusal, {"its token differs"}});
+        sender.send({Kind::Refusal, {"its token differs"}});
       }
     }
     std::erase_if(waiting_, [](const Link& link) { return !link.is_open(); });
-    return guests;
+    return arrivals;
   }
 
  private:
   const Job& job_;
-  Descriptor listener_;
+  FileDescriptor socket_;
   std::deque<Link> waiting_;
 };
 
 [[noreturn]] void give_up(Channel& channel, const std::string& cause, int culprit) {
-  channel.condemn(cause, culprit);
+  channel.break_group(cause, culprit);
   channel.investigate("init_process_group");
 }
 
-Descriptor listen_as_master(const Job& job) {
+FileDescriptor listen_as_master(const Job& job) {
   const std::vector<Endpoint> choices = resolve(job.master_addr, job.master_port);
   try {
     return listen_on(choices);
@@ -89,8 +91,8 @@ Descriptor listen_as_master(const Job& job) {
   }
 }
 
-/// Why a guest cannot be in this job, or nothing.
-std::string objection(const Job& job, const Message& hello, const std::vector<int>& missing) {
+/// Why an arrival cannot be in this job, or nothing.
+std::string why_not_in_job(const Job& job, const Message& hello, const std::vector<int>& missing) {
   const int64_t rank = hello.number(1);
   if (hello.number(2) != job.world_size) {
     return concat("rank ", rank, " was started with a world size of ", hello.number(2), ", but rank 0 with ",
@@ -101,53 +103,54 @@ std::string objection(const Job& job, const Message& hello, const std::vector<in
   return {};
 }
 
-void host_meeting(Channel& channel, Deadline deadline) {
+void connect_as_master(Channel& channel, Deadline deadline) {
   const Job& job = channel.job();
   std::vector<Link> links(job.world_size);
   std::vector<int> missing;
   for (int rank = 1; rank < job.world_size; ++rank) missing.push_back(rank);
   Message addresses{Kind::Addresses, std::vector<std::string>(2 * links.size())};
-  const auto call_off = [&](const std::string& cause, int culprit) {
-    for (Link& link : links) link.send({Kind::Verdict, {cause, std::to_string(culprit)}});
+  const auto fail_all = [&](const std::string& cause, int culprit) {
+    for (Link& link : links) link.send({Kind::Failure, {cause, std::to_string(culprit)}});
     give_up(channel, cause, culprit);
   };
 
-  // The door closes before anyone can go on to make the next group, and knock on it again.
-  for (Door door(job, listen_as_master(job)); !missing.empty();) {
+  // The listener closes with this loop, before any rank has the addresses. Otherwise a fast rank could go on
+  // to make its next group, and reach this group's listener on the same port.
+  for (Listener listener(job, listen_as_master(job)); !missing.empty();) {
     std::vector<pollfd> interests;
     interests.reserve(links.size());
     for (const Link& link : links) interests.push_back(link.interest());
-    for (Guest& guest : door.admit(deadline, interests)) {
-      guest.link.send({Kind::Welcome});
-      if (const std::string problem = objection(job, guest.hello, missing); !problem.empty()) {
-        guest.link.send({Kind::Verdict, {problem}});
-        call_off(problem, -1);
+    for (Arrival& arrival : listener.admit(deadline, interests)) {
+      arrival.link.send({Kind::Welcome});
+      if (const std::string problem = why_not_in_job(job, arrival.hello, missing); !problem.empty()) {
+        arrival.link.send({Kind::Failure, {problem}});
+        fail_all(problem, -1);
       }
-      const int64_t rank = guest.hello.number(1);
+      const int64_t rank = arrival.hello.number(1);
       std::erase(missing, rank);
-      addresses.fields[2 * rank] = remote_endpoint(guest.link.socket()).host;
-      addresses.fields[2 * rank + 1] = guest.hello.text(3);
-      links[rank] = std::move(guest.link);
+      addresses.fields[2 * rank] = remote_endpoint(arrival.link.socket()).host;
+      addresses.fields[2 * rank + 1] = arrival.hello.text(3);
+      links[rank] = std::move(arrival.link);
     }
     bool time_is_up = Clock::now() >= deadline;
     for (Link& link : links) time_is_up |= link.receive().has_value();
     if (time_is_up && !missing.empty()) {
-      call_off(concat(name_ranks(missing), " never started, or could not reach ", door.endpoint(),
+      fail_all(concat(name_ranks(missing), " never started, or could not reach ", listener.endpoint(),
                       " with this job's token within the timeout of ", job.timeout.count(), " s"),
                missing.front());
     }
   }
 
-  // A death is announced only now, so that those who came after it hear of it too.
+  // A dead rank is announced only now, so that ranks which connected after its death hear of it too.
   for (int rank = 1; rank < job.world_size; ++rank) {
-    if (!links[rank].is_open()) call_off(concat("rank ", rank, " died while the others were starting"), rank);
+    if (!links[rank].is_open()) fail_all(concat("rank ", rank, " died while the others were starting"), rank);
   }
   for (Link& link : links) link.send(addresses);
   for (int rank = 1; rank < job.world_size; ++rank) channel.attach(rank, std::move(links[rank]));
 }
 
 /// Returns the link to rank 0, and a listener for the higher ranks on the interface that leads to it.
-std::pair<Link, Descriptor> report_to_master(Channel& channel, Deadline deadline) {
+std::pair<Link, FileDescriptor> report_to_master(Channel& channel, Deadline deadline) {
   const Job& job = channel.job();
   const std::vector<Endpoint> choices = resolve(job.master_addr, job.master_port);
   std::string problem;
@@ -159,7 +162,7 @@ std::pair<Link, Descriptor> report_to_master(Channel& channel, Deadline deadline
         if (problem.empty()) problem = concat(master, ": ", reason);
         continue;
       }
-      Descriptor listener = listen_on({{local_endpoint(link.socket()).host, 0}});
+      FileDescriptor listener = listen_on({{local_endpoint(link.socket()).host, 0}});
       link.send(hello(job, local_endpoint(listener).port));
       const std::optional<Message> answer = link.await(deadline);
       if (answer && answer->kind == Kind::Welcome) return {std::move(link), std::move(listener)};
@@ -184,7 +187,7 @@ Message await_addresses(Channel& channel, Link& master, Deadline deadline) {
   std::optional<Message> answer = master.await(deadline);
   if (!answer) {
     // Only rank 0 knows who is missing.
-    master.send({Kind::Impatient});
+    master.send({Kind::TimedOut});
     answer = master.await(after(kReplyTime));
   }
   if (!answer)
@@ -194,15 +197,15 @@ Message await_addresses(Channel& channel, Link& master, Deadline deadline) {
   return std::move(*answer);
 }
 
-void join_meeting(Channel& channel, Deadline deadline) {
+void connect_through_master(Channel& channel, Deadline deadline) {
   const Job& job = channel.job();
-  auto [master, listener] = report_to_master(channel, deadline);
-  Door door(job, std::move(listener));
+  auto [master, listening_socket] = report_to_master(channel, deadline);
+  Listener listener(job, std::move(listening_socket));
   master.trust();
   const Message addresses = await_addresses(channel, master, deadline);
   channel.attach(0, std::move(master));
 
-  // From here on rank 0 watches everyone, and its verdict names the first to fail. So this rank's own waits
+  // From here on rank 0 watches everyone, and its `Failure` names the first to fail. So this rank's own waits
   // last a little longer than rank 0's.
   deadline = after(job.timeout + kReplyTime);
   for (int rank = 1; rank < job.rank; ++rank) {
@@ -223,19 +226,21 @@ void join_meeting(Channel& channel, Deadline deadline) {
   for (int rank = job.rank + 1; rank < job.world_size; ++rank) missing.push_back(rank);
   while (!missing.empty()) {
     if (channel.is_broken() || Clock::now() >= deadline)
-      give_up(channel, concat(name_ranks(missing), " did not connect to ", door.endpoint()), missing.front());
-    for (Guest& guest : door.admit(after(kRetryTime))) {
-      const int64_t rank = guest.hello.number(1);
-      if (std::erase(missing, rank) != 0) channel.attach(static_cast<int>(rank), std::move(guest.link));
+      give_up(channel, concat(name_ranks(missing), " did not connect to ", listener.endpoint()),
+              missing.front());
+    for (Arrival& arrival : listener.admit(after(kRetryTime))) {
+      const int64_t rank = arrival.hello.number(1);
+      if (std::erase(missing, rank) != 0) channel.attach(static_cast<int>(rank), std::move(arrival.link));
     }
   }
 }
 
 }  // namespace
 
-void meet(Channel& channel) {
+void connect_ranks(Channel& channel) {
   const Deadline deadline = after(channel.job().timeout);
-  return channel.job().rank == 0 ? host_meeting(channel, deadline) : join_meeting(channel, deadline);
+  return channel.job().rank == 0 ? connect_as_master(channel, deadline)
+                                 : connect_through_master(channel, deadline);
 }
 
 }  // namespace lockstep::detail

@@ -1,15 +1,11 @@
 #include <algorithm>
 #include <array>
-#include <cerrno>
-#include <cstring>
 #include <memory>
-#include <system_error>
 
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/un.h>
-#include <unistd.h>
 
 #include <lockstep/dist/control/socket.h>
 #include <lockstep/kernels/runtime/fail.h>
@@ -40,14 +36,14 @@ Endpoint to_endpoint(const sockaddr* address, socklen_t length) {
 }
 
 /// Empty for a connection that has been reset.
-Endpoint query(int (*getter)(int, sockaddr*, socklen_t*), const Descriptor& socket) {
+Endpoint query(int (*getter)(int, sockaddr*, socklen_t*), const FileDescriptor& socket) {
   sockaddr_storage storage{};
   auto* address = reinterpret_cast<sockaddr*>(&storage);
   socklen_t length = sizeof storage;
   return getter(socket.get(), address, &length) == 0 ? to_endpoint(address, length) : Endpoint{};
 }
 
-void switch_on(const Descriptor& socket, int level, int option) {
+void switch_on(const FileDescriptor& socket, int level, int option) {
   const int on = 1;
   setsockopt(socket.get(), level, option, &on, sizeof on);
 }
@@ -61,18 +57,10 @@ sockaddr_un mailbox_address(const std::string& name) {
 
 }  // namespace
 
-Descriptor::~Descriptor() {
-  const int error = errno;
-  if (number_ >= 0) close(number_);
-  errno = error;
-}
-
 std::ostream& operator<<(std::ostream& out, const Endpoint& endpoint) {
   const bool is_v6 = endpoint.host.find(':') != std::string::npos;
   return out << (is_v6 ? "[" + endpoint.host + "]" : endpoint.host) << ':' << endpoint.port;
 }
-
-std::string last_system_error() { return std::generic_category().message(errno); }
 
 std::vector<Endpoint> resolve(const std::string& host, int port) {
   std::vector<Endpoint> endpoints;
@@ -82,14 +70,14 @@ std::vector<Endpoint> resolve(const std::string& host, int port) {
   return endpoints;
 }
 
-Endpoint local_endpoint(const Descriptor& socket) { return query(getsockname, socket); }
-Endpoint remote_endpoint(const Descriptor& socket) { return query(getpeername, socket); }
+Endpoint local_endpoint(const FileDescriptor& socket) { return query(getsockname, socket); }
+Endpoint remote_endpoint(const FileDescriptor& socket) { return query(getpeername, socket); }
 
-Descriptor bind_to(const std::vector<Endpoint>& choices) {
+FileDescriptor bind_to(const std::vector<Endpoint>& choices) {
   std::string problem;
   for (const Endpoint& endpoint : choices) {
     const AddressList address = look_up(endpoint.host, endpoint.port, AI_NUMERICHOST);
-    Descriptor result(socket(address->ai_family, SOCK_STREAM | kFlags, 0));
+    FileDescriptor result(socket(address->ai_family, SOCK_STREAM | kFlags, 0));
     if (result) {
       switch_on(result, SOL_SOCKET, SO_REUSEADDR);
       if (bind(result.get(), address->ai_addr, address->ai_addrlen) == 0) return result;
@@ -103,15 +91,15 @@ Descriptor bind_to(const std::vector<Endpoint>& choices) {
   fail("cannot listen on ", problem);
 }
 
-Descriptor listen_on(const std::vector<Endpoint>& choices) {
-  Descriptor result = bind_to(choices);
+FileDescriptor listen_on(const std::vector<Endpoint>& choices) {
+  FileDescriptor result = bind_to(choices);
   if (listen(result.get(), SOMAXCONN) == 0) return result;
   const std::string reason = last_system_error();
   fail("cannot listen on ", local_endpoint(result), ": ", reason);
 }
 
-Descriptor accept_from(const Descriptor& listener) {
-  Descriptor result(accept4(listener.get(), nullptr, nullptr, kFlags));
+FileDescriptor accept_from(const FileDescriptor& listener) {
+  FileDescriptor result(accept4(listener.get(), nullptr, nullptr, kFlags));
   if (result) {
     switch_on(result, IPPROTO_TCP, TCP_NODELAY);
   } else if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS) {
@@ -120,9 +108,9 @@ Descriptor accept_from(const Descriptor& listener) {
   return result;
 }
 
-Descriptor connect_to(const Endpoint& endpoint, Deadline deadline) {
+FileDescriptor connect_to(const Endpoint& endpoint, Deadline deadline) {
   const AddressList address = look_up(endpoint.host, endpoint.port, AI_NUMERICHOST);
-  Descriptor result(socket(address->ai_family, SOCK_STREAM | kFlags, 0));
+  FileDescriptor result(socket(address->ai_family, SOCK_STREAM | kFlags, 0));
   if (!result) return {};
   switch_on(result, IPPROTO_TCP, TCP_NODELAY);
   // So that its port, during the connection and after it, does not keep a later job from listening.
@@ -152,8 +140,8 @@ bool wait_for_events(std::span<pollfd> interests, Deadline deadline) {
   }
 }
 
-Descriptor open_mailbox(const std::string& name) {
-  Descriptor result(socket(AF_UNIX, SOCK_DGRAM | kFlags, 0));
+FileDescriptor open_mailbox(const std::string& name) {
+  FileDescriptor result(socket(AF_UNIX, SOCK_DGRAM | kFlags, 0));
   const sockaddr_un address = mailbox_address(name);
   if (!result || bind(result.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0)
     fail("cannot open a local socket: ", last_system_error());
@@ -161,7 +149,7 @@ Descriptor open_mailbox(const std::string& name) {
 }
 
 void post_to_mailbox(const std::string& name, const std::string& text) {
-  const Descriptor sender(socket(AF_UNIX, SOCK_DGRAM | kFlags, 0));
+  const FileDescriptor sender(socket(AF_UNIX, SOCK_DGRAM | kFlags, 0));
   if (!sender) return;
   const sockaddr_un address = mailbox_address(name);
   sendto(sender.get(), text.data(), text.size(), MSG_NOSIGNAL, reinterpret_cast<const sockaddr*>(&address),

@@ -20,14 +20,14 @@ constexpr int kNotExecutable = 126;
 constexpr int kNotFound = 127;
 
 struct Pipe {
-  Descriptor reader;
-  Descriptor writer;
+  FileDescriptor reader;
+  FileDescriptor writer;
 };
 
 Pipe make_pipe() {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) fail("cannot make a pipe: ", last_system_error());
-  return {Descriptor(ends[0]), Descriptor(ends[1])};
+  return {FileDescriptor(ends[0]), FileDescriptor(ends[1])};
 }
 
 pid_t fork_or_fail() {
@@ -36,7 +36,7 @@ pid_t fork_or_fail() {
   return pid;
 }
 
-[[noreturn]] void guard(const Descriptor& pipe) {
+[[noreturn]] void run_guardian(const FileDescriptor& pipe) {
   // Out of reach of whatever is sent to the launcher's process group, or to processes with its name.
   setsid();
   prctl(PR_SET_NAME, "rank-guardian");
@@ -69,9 +69,9 @@ void execute(const std::string& program, char* const* arguments) {
 }
 
 /// Returns only on failure. The launcher has one thread, so its child may do anything before `exec`.
-void become(const ProcessOptions& options) {
+void exec_in_child(const ProcessOptions& options) {
   if (!options.reads_input) {
-    const Descriptor nothing(open("/dev/null", O_RDONLY));
+    const FileDescriptor nothing(open("/dev/null", O_RDONLY));
     dup2(nothing.get(), STDIN_FILENO);
   }
   for (const auto& [name, value] : options.variables) {
@@ -96,7 +96,7 @@ Guardian::Guardian() {
   pid_ = fork_or_fail();
   if (pid_ == 0) {
     pipe.writer = {};
-    guard(pipe.reader);
+    run_guardian(pipe.reader);
   }
   pipe_ = std::move(pipe.writer);
 }
@@ -108,7 +108,7 @@ Guardian::~Guardian() {
 
 void Guardian::tell(pid_t message) const {
   // If someone killed the guardian, the job goes on without it.
-  [[maybe_unused]] const ssize_t written = write(pipe_.get(), &message, sizeof message);
+  pipe_.write_all({reinterpret_cast<const char*>(&message), sizeof message});
 }
 
 Process::Process(const ProcessOptions& options, const Guardian& guardian) : guardian_(guardian) {
@@ -120,7 +120,7 @@ Process::Process(const ProcessOptions& options, const Guardian& guardian) : guar
     setsid();
     guardian.watch(getpid());
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    if (getppid() == launcher) become(options);
+    if (getppid() == launcher) exec_in_child(options);
     const int error = errno;
     _exit(write(errors.writer.get(), &error, sizeof error) < 0 ? kNotExecutable : kNotFound);
   }

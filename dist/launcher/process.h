@@ -29,7 +29,7 @@ class Guardian {
  private:
   void tell(pid_t message) const;
 
-  detail::Descriptor pipe_;
+  detail::FileDescriptor pipe_;
   pid_t pid_;
 };
 

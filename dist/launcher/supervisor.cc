@@ -12,6 +12,7 @@
 
 #include <lockstep/dist/launcher/process.h>
 #include <lockstep/dist/launcher/supervisor.h>
+#include <lockstep/kernels/runtime/environment.h>
 #include <lockstep/kernels/runtime/fail.h>
 
 namespace lockstep::launcher {
@@ -26,11 +27,6 @@ constexpr int kDefaultPort = 29500;
 /// After an interrupt, one rank may exit with an error status while another is still saving.
 constexpr Seconds kTimeToSave{300};
 constexpr int kInterruptsToKill = 3;
-
-bool is_set(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value != nullptr && *value != '\0';
-}
 
 std::string random_text() {
   std::random_device source;
@@ -58,7 +54,7 @@ class Signals {
     sigemptyset(&taken);
     for (const int number : {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT})
       sigaddset(&taken, number);
-    events_ = Descriptor(signalfd(-1, &taken, SFD_NONBLOCK | SFD_CLOEXEC));
+    events_ = FileDescriptor(signalfd(-1, &taken, SFD_NONBLOCK | SFD_CLOEXEC));
     if (!events_) fail("cannot watch signals: ", last_system_error());
     sigaddset(&taken, SIGPIPE);
     sigprocmask(SIG_BLOCK, &taken, &original_mask_);
@@ -76,7 +72,7 @@ class Signals {
   }
 
  private:
-  Descriptor events_;
+  FileDescriptor events_;
   sigset_t original_mask_;
 };
 
@@ -120,11 +116,11 @@ class Supervisor {
                         {"TORCHELASTIC_RUN_ID", {}}};
     if (launch_.nodes == 1) {
       variables["LOCKSTEP_TOKEN"] = random_text();
-    } else if (!is_set("LOCKSTEP_TOKEN")) {
+    } else if (!environment_variable("LOCKSTEP_TOKEN")) {
       say("anyone who reaches the port can join this job; set LOCKSTEP_TOKEN to the same secret on every "
           "machine");
     }
-    if (!is_set("OMP_NUM_THREADS"))
+    if (!environment_variable("OMP_NUM_THREADS"))
       variables["OMP_NUM_THREADS"] = concat(std::max(1, usable_cores() / launch_.ranks_per_node));
     return variables;
   }
@@ -183,7 +179,7 @@ class Supervisor {
   }
 
   /// The rank that the first broken group blamed.
-  std::optional<int> accused() const {
+  std::optional<int> blamed_rank() const {
     std::array<char, 16> text{};
     int rank = 0;
     if (read(mailbox_.get(), text.data(), text.size() - 1) > 0 && std::istringstream(text.data()) >> rank)
@@ -193,7 +189,7 @@ class Supervisor {
 
   int report() const {
     // A rank that throws tells the others as it unwinds, so they may well exit before it does.
-    const std::optional<int> culprit = accused();
+    const std::optional<int> culprit = blamed_rank();
     const int rank = culprit && std::ranges::count(failed_, *culprit) != 0 ? *culprit : failed_.front();
     const int status = *ranks_.at(rank).status();
     const std::string cause = culprit && culprit != rank ? concat(", after it lost rank ", *culprit) : "";
@@ -205,8 +201,8 @@ class Supervisor {
   Signals signals_;
   Guardian guardian_;
   std::string mailbox_name_ = "lockstep-run-" + random_text();
-  Descriptor mailbox_ = open_mailbox(mailbox_name_);
-  Descriptor reserved_port_;
+  FileDescriptor mailbox_ = open_mailbox(mailbox_name_);
+  FileDescriptor reserved_port_;
   std::map<int, Process> ranks_;
   std::vector<int> failed_;  ///< in order, and without those that the launcher stopped
   Deadline deadline_ = Deadline::max();

@@ -17,7 +17,7 @@ constexpr size_t kRoundsInFlight = 2;
 /// Copies go in pieces too, so that the timeout bounds the time without progress, not that of a large tensor.
 constexpr size_t kCopyBytes = 4 << 20;
 
-/// Of one rank's shared memory, which has a slot for each rank.
+/// The size of one rank's shared memory, which has a slot for each rank.
 constexpr size_t kSharedBytes = 16 << 20;
 
 size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
@@ -44,6 +44,14 @@ CpuCollectives::Bytes CpuCollectives::inbox(size_t round, int rank) {
   return piece(inboxes_, round % kRoundsInFlight * (size_ - 1) + rank - (rank > rank_ ? 1 : 0), segment_);
 }
 
+void CpuCollectives::combine(char* result, Bytes own,
+                             const std::function<const char*(int rank)>& received_from, DType dtype,
+                             Combination how) const {
+  std::vector<const void*> inputs(size_);
+  for (int rank = 0; rank < size_; ++rank) inputs[rank] = rank == rank_ ? own.data() : received_from(rank);
+  kernels::cpu::combine(how, dtype, result, inputs, std::ssize(own) / element_size(dtype));
+}
+
 void CpuCollectives::reduce(size_t rounds, const Partition& part, Bytes out, DType dtype, Combination how) {
   const auto start = [&](size_t round) {
     for (const int other : others_) {
@@ -53,7 +61,6 @@ void CpuCollectives::reduce(size_t rounds, const Partition& part, Bytes out, DTy
     return mesh_.ticket();
   };
 
-  std::vector<const void*> inputs(size_);
   GlooMesh::Ticket next = start(0);
   for (size_t round = 0; round < rounds; ++round) {
     const GlooMesh::Ticket current = next;
@@ -61,10 +68,8 @@ void CpuCollectives::reduce(size_t rounds, const Partition& part, Bytes out, DTy
     mesh_.wait(current);
 
     const Bytes own = part(round, rank_);
-    for (int rank = 0; rank < size_; ++rank)
-      inputs[rank] = rank == rank_ ? own.data() : inbox(round, rank).data();
     char* result = out.empty() ? own.data() : piece(out, round, segment_).data();
-    kernels::cpu::combine(how, dtype, result, inputs, static_cast<int64_t>(own.size()) / element_size(dtype));
+    combine(result, own, [&](int rank) { return inbox(round, rank).data(); }, dtype, how);
     if (!out.empty()) continue;
     for (const int other : others_) {
       mesh_.receive(other, kResult, part(round, other));
@@ -83,20 +88,17 @@ void CpuCollectives::wait_for_all() {
   mesh_.wait(mesh_.ticket());
 }
 
-// A rank's slot for another holds its contribution to that one's part, and its slot for itself the result.
-// Each is rewritten only after a wait that its readers have entered since reading it.
+// `slot(a, b)` holds rank a's contribution to the part that b owns, and `slot(b, b)` holds b's result. A
+// `wait_for_all` lies between writing a slot and reading it, and another between reading and rewriting it.
 void CpuCollectives::all_reduce_shared(Bytes data, DType dtype, Combination how) {
   const size_t share = kSharedBytes / size_ / kAlignment * kAlignment;
   const auto slot = [&](int writer, int owner) { return shared_.block_of(writer) + owner * share; };
-  std::vector<const void*> inputs(size_);
   for (size_t round = 0; round < divide_up(data.size(), size_ * share); ++round) {
     const auto part = [&](int owner) { return piece(data, round * size_ + owner, share); };
     for (const int other : others_) std::ranges::copy(part(other), slot(rank_, other));
     wait_for_all();
     const Bytes own = part(rank_);
-    for (int rank = 0; rank < size_; ++rank) inputs[rank] = rank == rank_ ? own.data() : slot(rank, rank_);
-    kernels::cpu::combine(how, dtype, own.data(), inputs,
-                          static_cast<int64_t>(own.size()) / element_size(dtype));
+    combine(own.data(), own, [&](int rank) { return slot(rank, rank_); }, dtype, how);
     std::ranges::copy(own, slot(rank_, rank_));
     wait_for_all();
     for (const int other : others_) std::copy_n(slot(other, other), part(other).size(), part(other).data());

@@ -21,7 +21,8 @@ class GlooMesh {
   explicit GlooMesh(Channel& channel);
   ~GlooMesh();
 
-  /// These only start. A send meets the earliest receive with its tag, which must have the same size.
+  /// These only start. A send is matched with the earliest receive with its tag, which must have the same
+  /// size.
   void send(int rank, int tag, std::span<const char> bytes);
   void receive(int rank, int tag, std::span<char> bytes);
   /// Stands for all that has been started so far.

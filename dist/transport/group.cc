@@ -49,7 +49,7 @@ class SoloTransport final : public Transport {
 Group::Group(const Job& job) : channel_(std::make_unique<Channel>(job)) {
   if (job.world_size == 1) return;
   try {
-    meet(*channel_);
+    connect_ranks(*channel_);
     cpu_ = std::make_unique<CpuTransport>(*channel_);
   } catch (const dist::CommunicationError&) {
     throw;
@@ -144,7 +144,7 @@ void Group::fail_waiting(const std::string& during) { channel_->investigate(duri
 
 void Group::abandon(const std::string& why, std::optional<int> culprit) noexcept {
   const int who = culprit.value_or(rank());
-  channel_->condemn(concat("rank ", who, " gave up in the middle of a collective call: ", why), who);
+  channel_->break_group(concat("rank ", who, " gave up in the middle of a collective call: ", why), who);
   if (cpu_ != nullptr) cpu_->drain();
 }
 

@@ -1,5 +1,15 @@
 #pragma once
 
+// A transport that is given different calls on different ranks hangs or mixes up data. So a collective has
+// two stages: `agree` compares a description of the call over the control channel, and only then do the
+// `start_` methods move tensors, through Gloo on the CPU or NCCL on a GPU.
+//
+// Invariant: a failure in `agree` because the calls differ leaves the group usable, since nothing has moved.
+// A rank that fails after it must call `abandon`, since the others are already waiting for its data.
+//
+// Example: if rank 0 passes "all_reduce(sum) of f32 [3] on cpu" and rank 1 "barrier", both throw a
+// `MismatchError` that quotes the two.
+
 #include <lockstep/core/autograd/reducer.h>
 #include <lockstep/dist/transport/transport.h>
 

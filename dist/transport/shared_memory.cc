@@ -1,36 +1,34 @@
 #include <algorithm>
-#include <cstdlib>
 #include <filesystem>
 #include <random>
 
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
 #include <lockstep/dist/transport/shared_memory.h>
+#include <lockstep/kernels/runtime/environment.h>
 #include <lockstep/kernels/runtime/fail.h>
 
 namespace lockstep::detail {
 namespace {
 
-Descriptor make_block(const std::string& name, size_t bytes) {
-  const char* refusal = std::getenv("LOCKSTEP_NO_SHARED_MEMORY");
-  if (refusal != nullptr && refusal == std::string_view("1")) return {};
-  // Going over that limit would raise a signal.
+FileDescriptor make_block(const std::string& name, size_t bytes) {
+  if (is_switched_on("LOCKSTEP_NO_SHARED_MEMORY")) return {};
+  // A block larger than the limit on file sizes would raise SIGXFSZ.
   if (rlimit limit = {}; getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur < bytes) return {};
-  Descriptor file(memfd_create(name.c_str(), MFD_CLOEXEC));
-  return file && ftruncate(file.get(), static_cast<off_t>(bytes)) == 0 ? std::move(file) : Descriptor();
+  FileDescriptor file(memfd_create(name.c_str(), MFD_CLOEXEC));
+  return file && ftruncate(file.get(), static_cast<off_t>(bytes)) == 0 ? std::move(file) : FileDescriptor();
 }
 
 /// On another machine or in another container, the path leads nowhere, or to something with another name.
-Descriptor open_block(const std::string& path, const std::string& name) {
+FileDescriptor open_block(const std::string& path, const std::string& name) {
   std::error_code error;
   if (std::filesystem::read_symlink(path, error) != concat("/memfd:", name, " (deleted)")) return {};
-  return Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  return FileDescriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC));
 }
 
-std::shared_ptr<char> map_block(const Descriptor& file, size_t bytes, int access) {
+std::shared_ptr<char> map_block(const FileDescriptor& file, size_t bytes, int access) {
   void* data = file ? mmap(nullptr, bytes, access, MAP_SHARED, file.get(), 0) : MAP_FAILED;
   if (data == MAP_FAILED) return nullptr;
   return {static_cast<char*>(data), [bytes](char* block) { munmap(block, bytes); }};
@@ -43,7 +41,7 @@ SharedMemory::SharedMemory(Channel& channel, size_t bytes) {
   const Job& job = channel.job();
   std::random_device entropy;
   const std::string name = concat("lockstep-", entropy(), '-', entropy());
-  const Descriptor own = make_block(name, bytes);
+  const FileDescriptor own = make_block(name, bytes);
   const std::vector<Channel::Call> offers =
       channel.exchange({op, concat(channel.host(), ' ', getpid(), ' ', own.get(), ' ', name)}, job.timeout);
   for (int rank = 0; rank < job.world_size; ++rank) {

@@ -23,7 +23,7 @@ class Transport {
   virtual void join() = 0;
 };
 
-/// Collective. Defined only in a build with CUDA.
+/// Collective. Defined in nccl/nccl_transport.cc, which only a build with CUDA compiles.
 std::unique_ptr<Transport> make_nccl_transport(Group& group, Device device);
 
 }  // namespace lockstep::detail

@@ -1,10 +1,9 @@
-#include <cstdlib>
-#include <string_view>
 #include <tuple>
 #include <utility>
 
 #include <lockstep/kernels/math/element.h>
 #include <lockstep/kernels/runtime/block_cache.h>
+#include <lockstep/kernels/runtime/environment.h>
 
 namespace lockstep::kernels {
 namespace {
@@ -28,10 +27,7 @@ BlockCache::BlockCache(std::function<void*(size_t)> acquire, std::function<void(
     : acquire_(std::move(acquire)), give_back_(std::move(give_back)) {}
 
 bool BlockCache::caching() {
-  static const bool enabled = [] {
-    const char* setting = std::getenv("LOCKSTEP_NO_MEMORY_CACHE");
-    return setting == nullptr || std::string_view(setting) != "1";
-  }();
+  static const bool enabled = !detail::is_switched_on("LOCKSTEP_NO_MEMORY_CACHE");
   return enabled;
 }
 

@@ -79,8 +79,8 @@ void sweep(std::string_view bytes) {
 void rendezvous(std::string_view bytes) {
   std::array<int, 2> ends{};
   require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0, "there is no socket pair");
-  detail::Link link{detail::Descriptor(ends[0])};
-  const detail::Descriptor stranger(ends[1]);
+  detail::Link link{detail::FileDescriptor(ends[0])};
+  const detail::FileDescriptor stranger(ends[1]);
   // In pieces, as the network may deliver them.
   for (const size_t piece = 1 + bytes.size() % 13; !bytes.empty() && link.is_open();) {
     const ssize_t sent = send(stranger.get(), bytes.data(), std::min(piece, bytes.size()), MSG_NOSIGNAL);
@@ -92,7 +92,7 @@ void rendezvous(std::string_view bytes) {
         message->number(i);
         size += message->text(i).size();
       }
-      require(size <= detail::Link::kStrangerLimit, "a message is over the limit");
+      require(size <= detail::Link::kUntrustedLimit, "a message is over the limit");
     }
   }
 }

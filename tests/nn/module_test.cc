@@ -39,12 +39,6 @@ Names names(const Tensors& parameters) {
   return result;
 }
 
-StateDict snapshot(const nn::Module& module) {
-  StateDict state = module.state_dict();
-  for (auto& [name, value] : state) value = value.clone();
-  return state;
-}
-
 void train_one_step(const Net& net, optim::Optimizer& optimizer) {
   optimizer.zero_grad();
   square(net(sample({8, 3}, F32))).mean().backward();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/core/creation.h>
+#include <lockstep/kernels/runtime/environment.h>
 
 namespace lockstep::test {
 
@@ -14,7 +15,6 @@ TensorOptions on_device(DType dtype = DType::F32);
 /// The bytes of its tensors, once it is idle.
 int64_t live_bytes();
 
-/// Whether an environment variable is set to something other than "" or "0".
-bool is_switched_on(const char* variable);
+using detail::is_switched_on;
 
 }  // namespace lockstep::test

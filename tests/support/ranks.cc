@@ -80,7 +80,7 @@ class Child {
     }
     const std::vector<char*> argv = pointers_to(arguments);
     const std::vector<char*> envp = pointers_to(environment);
-    const detail::Descriptor output(open(log_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
+    const detail::FileDescriptor output(open(log_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
 
     const pid_t parent = getpid();
     pid_ = fork();
@@ -155,7 +155,7 @@ void supervise(int world_size, int call, std::optional<int> victim) {
       cuda_device_count() < world_size)
     GTEST_SKIP() << "it needs " << world_size << " GPUs, and there are " << cuda_device_count();
 
-  const detail::Descriptor reserved = detail::bind_to({{"127.0.0.1", 0}});
+  const detail::FileDescriptor reserved = detail::bind_to({{"127.0.0.1", 0}});
   Variables variables{{kCallVariable, concat(call)},
                       {kFolderVariable, private_folder()},
                       {"WORLD_SIZE", concat(world_size)},
@@ -211,6 +211,10 @@ void forget_ranks() {
   calls_in_test = 0;
   std::error_code ignored;
   if (!test_folder.empty()) std::filesystem::remove_all(std::exchange(test_folder, {}), ignored);
+}
+
+int64_t count_entries(const char* folder) {
+  return std::distance(std::filesystem::directory_iterator(folder), {});
 }
 
 }  // namespace lockstep::test

@@ -28,4 +28,7 @@ std::string shared_folder();
 /// For `main`, after each test.
 void forget_ranks();
 
+/// Of "/proc/self/fd" or "/proc/self/task", it counts the open descriptors or the threads.
+int64_t count_entries(const char* folder);
+
 }  // namespace lockstep::test

@@ -97,4 +97,10 @@ Tensor tabulate(const Shape& shape, const std::function<double(const Shape& inde
   return tensor(result).view(shape);
 }
 
+StateDict snapshot(const nn::Module& module) {
+  StateDict state = module.state_dict();
+  for (auto& [name, value] : state) value = value.clone();
+  return state;
+}
+
 }  // namespace lockstep::test

@@ -6,6 +6,8 @@
 #include <limits>
 #include <vector>
 
+#include <lockstep/nn/module.h>
+
 #include "support/device.h"
 
 namespace lockstep::test {
@@ -49,6 +51,8 @@ Tensor transposed(const Tensor& x);
 Tensor misaligned(const Tensor& x);
 
 Values values(const Tensor& x);
+/// A copy of the module's state, which later training leaves as it is.
+StateDict snapshot(const nn::Module& module);
 
 /// A host copy that can be indexed. As in broadcasting, it ignores extra leading indices and those of
 /// dimensions of size 1.

@@ -13,12 +13,8 @@ namespace {
 struct Usage {
   int64_t tensor_bytes = memory_stats(device()).live_bytes;
   int64_t heap_bytes = static_cast<int64_t>(mallinfo2().uordblks + mallinfo2().hblkhd);
-  int64_t descriptors = entries_of("/proc/self/fd");
-  int64_t threads = entries_of("/proc/self/task");
-
-  static int64_t entries_of(const char* folder) {
-    return std::distance(std::filesystem::directory_iterator(folder), {});
-  }
+  int64_t descriptors = count_entries("/proc/self/fd");
+  int64_t threads = count_entries("/proc/self/task");
 };
 
 void train_long(const dist::ProcessGroup& group) {

@@ -30,7 +30,8 @@ void for_each_prepared(const Prepared& prepared, const Visitor& visit) {
 /// As a checkpoint's manifest names it: "model", "optimizer" and so on.
 const char* kind_of(const PreparedObject& object);
 
-/// Whether a name can be that of a file in a save: no path, and none of the save's own.
+/// Whether a name can be that of a file in a save: it is no path, and cannot clash with `_scaler` or
+/// `_rank-N`.
 bool is_valid_name(const std::string& name);
 
 /// Refuses a name that is invalid or taken, and an object that is there already.

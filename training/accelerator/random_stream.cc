@@ -6,20 +6,20 @@
 
 namespace lockstep::detail {
 
-struct RandomStream::Claim {
-  std::shared_ptr<GeneratorImpl> own;
-  std::shared_ptr<GeneratorImpl> previous;
+struct RandomStream::Registration {
+  std::shared_ptr<GeneratorImpl> own;       ///< the stream's generator
+  std::shared_ptr<GeneratorImpl> previous;  ///< becomes the thread's again when the stream ends
 };
 
 namespace {
 
-/// Of the streams that this thread made. They are weak, since a stream may end on another thread.
-thread_local std::vector<std::weak_ptr<RandomStream::Claim>> claims;
+/// One for each stream that this thread made. They are weak, since a stream may end on another thread.
+thread_local std::vector<std::weak_ptr<RandomStream::Registration>> registrations;
 
-bool is_claimed(const std::shared_ptr<GeneratorImpl>& generator) {
-  return std::ranges::any_of(claims, [&](const auto& weak) {
-    const auto claim = weak.lock();
-    return claim && claim->own == generator;
+bool belongs_to_a_stream(const std::shared_ptr<GeneratorImpl>& generator) {
+  return std::ranges::any_of(registrations, [&](const auto& weak) {
+    const auto registration = weak.lock();
+    return registration && registration->own == generator;
   });
 }
 
@@ -32,7 +32,7 @@ uint64_t seed_for_rank(uint64_t seed, int rank) {
 
 Generator choose_generator(std::optional<uint64_t> seed, int rank) {
   if (seed) return Generator(seed_for_rank(*seed, rank));
-  if (!is_claimed(current_generator())) return default_generator();
+  if (!belongs_to_a_stream(current_generator())) return default_generator();
   std::random_device entropy;
   return Generator(uint64_t{entropy()} << 32 | entropy());
 }
@@ -46,27 +46,28 @@ std::shared_ptr<GeneratorImpl> stream_of(const Generator& generator) {
 
 RandomStream::RandomStream(std::optional<uint64_t> seed, int rank)
     : generator_(choose_generator(seed, rank)),
-      claim_(std::make_shared<Claim>(Claim{.own = stream_of(generator_), .previous = current_generator()})) {
-  std::erase_if(claims, [](const auto& weak) { return weak.expired(); });
-  claims.push_back(claim_);
-  current_generator() = claim_->own;
+      registration_(std::make_shared<Registration>(
+          Registration{.own = stream_of(generator_), .previous = current_generator()})) {
+  std::erase_if(registrations, [](const auto& weak) { return weak.expired(); });
+  registrations.push_back(registration_);
+  current_generator() = registration_->own;
 }
 
 RandomStream::~RandomStream() {
-  std::shared_ptr<GeneratorImpl> heir = claim_->previous;
-  for (const auto& weak : claims) {
+  std::shared_ptr<GeneratorImpl> successor = registration_->previous;
+  for (const auto& weak : registrations) {
     const auto other = weak.lock();
-    if (!other || other == claim_ || other->previous != claim_->own) continue;
-    // It came later, so it takes over the thread, and the duty to give it back.
-    other->previous = claim_->previous;
-    heir = other->own;
+    if (!other || other == registration_ || other->previous != registration_->own) continue;
+    // `other` was made on top of this stream, so it becomes the thread's, and restores our predecessor.
+    other->previous = registration_->previous;
+    successor = other->own;
   }
-  if (current_generator() == claim_->own) current_generator() = heir;
+  if (current_generator() == registration_->own) current_generator() = successor;
 }
 
 void RandomStream::activate() const {
-  const bool made_here = is_claimed(claim_->own);
-  if (!made_here || is_claimed(current_generator())) current_generator() = claim_->own;
+  const bool made_here = belongs_to_a_stream(registration_->own);
+  if (!made_here || belongs_to_a_stream(current_generator())) current_generator() = registration_->own;
 }
 
 }  // namespace lockstep::detail

@@ -19,11 +19,11 @@ class RandomStream {
   void activate() const;
   Generator& generator() { return generator_; }
 
-  struct Claim;
+  struct Registration;
 
  private:
   Generator generator_;
-  std::shared_ptr<Claim> claim_;
+  std::shared_ptr<Registration> registration_;
 };
 
 }  // namespace lockstep::detail

@@ -1,9 +1,3 @@
-#include <cerrno>
-#include <cstring>
-#include <fstream>
-
-#include <zlib.h>
-
 #include <lockstep/core/io/atomic_file.h>
 #include <lockstep/core/io/json_screen.h>
 #include <lockstep/training/accelerator/prepared.h>
@@ -37,19 +31,10 @@ uint64_t size_of(const std::filesystem::path& file) {
   return size;
 }
 
-/// Passes the first `size` bytes to `take`, a piece at a time.
-void read_pieces(const std::filesystem::path& file, uint64_t size,
-                 const std::function<void(const char*, size_t)>& take) {
-  constexpr uint64_t kPiece = 1 << 18;
-  std::ifstream stream(file, std::ios::binary);
-  std::vector<char> piece(std::min(size, kPiece));
-  for (uint64_t done = 0; done < size; done += piece.size()) {
-    piece.resize(std::min(size - done, kPiece));
-    if (!stream.read(piece.data(), std::ssize(piece)))
-      throw DamagedSave(file,
-                        concat("cannot be read: ", stream.eof() ? "it ends early" : std::strerror(errno)));
-    take(piece.data(), piece.size());
-  }
+void read_or_throw(const std::filesystem::path& file, uint64_t size,
+                   const std::function<void(const char*, size_t)>& take) {
+  if (const char* problem = read_in_pieces(file, size, take))
+    throw DamagedSave(file, concat("cannot be read: ", problem));
 }
 
 Json parse(const std::filesystem::path& file) {
@@ -57,7 +42,7 @@ Json parse(const std::filesystem::path& file) {
   if (size > kMaxManifestSize)
     throw DamagedSave(file, concat("has ", size, " bytes, and the limit is ", kMaxManifestSize));
   std::string text;
-  read_pieces(file, size, [&](const char* bytes, size_t count) { text.append(bytes, count); });
+  read_or_throw(file, size, [&](const char* bytes, size_t count) { text.append(bytes, count); });
   JsonScreen screen;
   if (!Json::sax_parse(text, &screen)) throw DamagedSave(file, screen.problem());
   return Json::parse(text);
@@ -110,11 +95,6 @@ Manifest manifest_from(const std::filesystem::path& file, const Json& content) {
 
 }  // namespace
 
-void FileDigest::add(const void* data, size_t size) {
-  bytes += size;
-  crc32 = static_cast<uint32_t>(crc32_z(crc32, static_cast<const Bytef*>(data), size));
-}
-
 void write_manifest(const Manifest& manifest, const std::filesystem::path& save) {
   Json content = {{"format", kFormat},           {"version", kVersion},
                   {"steps", manifest.steps},     {"world_size", manifest.world_size},
@@ -132,9 +112,7 @@ void write_manifest(const Manifest& manifest, const std::filesystem::path& save)
   }
   if (text.size() > kMaxManifestSize)
     fail("save_state: the manifest would have ", text.size(), " bytes, and the limit is ", kMaxManifestSize);
-  AtomicFile file("save_state", save / kManifestName);
-  file.write(text.data(), text.size());
-  file.commit();
+  write_atomically("save_state", save / kManifestName, text);
 }
 
 Manifest read_manifest(const std::filesystem::path& save) {
@@ -153,7 +131,7 @@ void verify(const std::filesystem::path& file, const FileDigest& expected) {
   if (size != expected.bytes)
     throw DamagedSave(file, concat("has ", size, " bytes, but was written with ", expected.bytes));
   FileDigest digest;
-  read_pieces(file, size, [&](const char* bytes, size_t count) { digest.add(bytes, count); });
+  read_or_throw(file, size, [&](const char* bytes, size_t count) { digest.add(bytes, count); });
   if (digest.crc32 != expected.crc32) throw DamagedSave(file, "does not match its checksum");
 }
 

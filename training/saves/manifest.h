@@ -1,10 +1,9 @@
 #pragma once
 
-#include <filesystem>
 #include <map>
 #include <set>
-#include <string>
 
+#include <lockstep/core/io/files.h>
 #include <lockstep/kernels/error.h>
 
 namespace lockstep::detail {
@@ -14,13 +13,6 @@ class DamagedSave : public Error {
  public:
   DamagedSave(const std::filesystem::path& file, const std::string& problem)
       : Error("'" + file.string() + "' " + problem) {}
-};
-
-struct FileDigest {
-  uint64_t bytes = 0;
-  uint32_t crc32 = 0;
-
-  void add(const void* data, size_t size);
 };
 
 /// The table of contents of one save; docs/checkpoints.md has the format. A tensor or module of a model is

@@ -1,16 +1,12 @@
 #include <algorithm>
-#include <cerrno>
 #include <charconv>
-#include <cstring>
 #include <fstream>
 #include <iomanip>
 #include <iostream>
 #include <optional>
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <lockstep/core/io/atomic_file.h>
+#include <lockstep/core/io/files.h>
 #include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/training/saves/manifest.h>
 #include <lockstep/training/saves/save_folder.h>
@@ -36,10 +32,8 @@ std::optional<int64_t> number_of(std::string_view name) {
 }
 
 std::vector<std::string> names_in(const char* op, const fs::path& folder) {
-  std::vector<std::string> names;
   std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error))
-    names.push_back(entry->path().filename());
+  std::vector<std::string> names = list_folder(folder, error);
   if (error && error != std::errc::no_such_file_or_directory)
     fail(op, ": cannot list the folder '", folder.string(), "': ", error.message());
   return names;
@@ -53,22 +47,8 @@ std::vector<std::string> saves_in(const char* op, const fs::path& folder) {
   return names;
 }
 
-bool is_present(const fs::path& path) {
-  std::error_code ignored;
-  return exists(symlink_status(path, ignored));
-}
-
 void check(const std::error_code& error, const fs::path& folder) {
   if (error) fail("save_state: cannot write to the folder '", folder.string(), "': ", error.message());
-}
-
-/// A new name is on disk only once its folder is. Not every folder can be opened or synced.
-void sync_folder(const fs::path& folder) {
-  const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (descriptor < 0) return;
-  const int error = fsync(descriptor) == 0 || errno == EINVAL ? 0 : errno;
-  close(descriptor);
-  check({error, std::generic_category()}, folder);
 }
 
 void make_folder(const fs::path& folder) {
@@ -78,7 +58,7 @@ void make_folder(const fs::path& folder) {
     missing.push_back(path);
   if (!error) create_directories(folder, error);
   check(error, folder);
-  for (const fs::path& path : missing) sync_folder(path.parent_path());
+  for (const fs::path& path : missing) check(sync_folder(path.parent_path()), path.parent_path());
 }
 
 bool is_ours(const fs::path& save) {
@@ -126,22 +106,20 @@ std::string begin_save(const fs::path& folder) {
 void publish_save(const fs::path& folder, const std::string& name) {
   // Written in the draft, so that a kill leaves no temporary file among the saves.
   const fs::path draft = draft_path(folder, name);
-  AtomicFile latest("save_state", draft / kLatest);
-  latest.write((name + '\n').data(), name.size() + 1);
-  latest.commit();
+  write_atomically("save_state", draft / kLatest, name + '\n');
 
   std::error_code error;
   rename(draft, folder / name, error);
   check(error, folder);
   try {
-    sync_folder(folder);
+    check(sync_folder(folder), folder);
     rename(folder / name / kLatest, folder / kLatest, error);
     if (error) fail("save_state: cannot write '", (folder / kLatest).string(), "': ", error.message());
   } catch (const Error&) {
     rename(folder / name, draft, error);
     throw;
   }
-  sync_folder(folder);
+  check(sync_folder(folder), folder);
 }
 
 void discard_draft(const fs::path& folder, const std::string& name) {

@@ -2,6 +2,10 @@
 
 // A folder of numbered saves and a `latest` file. One rank manages it, and a kill between any two of its
 // system calls leaves every save either whole or out of sight.
+//
+// Example: save 7 is written in `.lockstep-save-000007`, renamed to `save-000007`, and only then named in
+// `latest`. An old save is renamed back to a draft before its files are deleted. Loading ignores drafts, and
+// the next save removes them.
 
 #include <filesystem>
 #include <string>

@@ -1,12 +1,10 @@
 #include <algorithm>
-#include <cerrno>
 #include <cmath>
-#include <cstring>
 #include <fstream>
 
+#include <fcntl.h>
 #include <nlohmann/json.hpp>
 #include <sys/file.h>
-#include <unistd.h>
 
 #include <lockstep/core/io/atomic_file.h>
 #include <lockstep/kernels/runtime/fail.h>
@@ -107,12 +105,12 @@ SweepFolder::SweepFolder(fs::path path, const SweepConfig& sweep, const training
   std::error_code error;
   fs::create_directories(path_, error);
   if (error) refuse(error.message());
-  trials_.reset(std::fopen((path_ / kTrials).c_str(), "abe"));
-  check(trials_ != nullptr, kTrials);
+  trials_ = FileDescriptor(open((path_ / kTrials).c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  check(static_cast<bool>(trials_));
   // Some network file systems have no locks, and a sweep should still run there.
-  if (flock(fileno(trials_.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+  if (flock(trials_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
     refuse("another sweep is running in it");
-  claim(sweep, options);
+  check_identity(sweep, options);
   load(sweep);
 }
 
@@ -120,11 +118,11 @@ void SweepFolder::refuse(const std::string& reason) const {
   fail("run_sweep: cannot use the folder '", path_.string(), "': ", reason);
 }
 
-void SweepFolder::check(bool succeeded, const char* name) const {
-  if (!succeeded) refuse(concat(name, ": ", std::strerror(errno)));
+void SweepFolder::check(bool succeeded) const {
+  if (!succeeded) refuse(concat(kTrials, ": ", last_system_error()));
 }
 
-void SweepFolder::claim(const SweepConfig& sweep, const training::SweepOptions& options) const {
+void SweepFolder::check_identity(const SweepConfig& sweep, const training::SweepOptions& options) const {
   const OrderedJson wanted = identity(sweep, options);
   if (!fs::exists(path_ / kIdentity)) {
     const auto is_trial = [](const fs::directory_entry& entry) {
@@ -132,10 +130,7 @@ void SweepFolder::claim(const SweepConfig& sweep, const training::SweepOptions& 
     };
     if (fs::file_size(path_ / kTrials) > 0 || std::ranges::any_of(fs::directory_iterator(path_), is_trial))
       refuse(concat("it has trials, but no ", kIdentity, " to say of which sweep; choose another folder"));
-    const std::string text = dump(wanted, 2) + "\n";
-    AtomicFile file("run_sweep", path_ / kIdentity);
-    file.write(text.data(), text.size());
-    return file.commit();
+    return write_atomically("run_sweep", path_ / kIdentity, dump(wanted, 2) + "\n");
   }
   const OrderedJson found = parse_shallow(read_file(path_ / kIdentity).value_or(""));
   if (!found.is_object())
@@ -167,7 +162,7 @@ void SweepFolder::load(const SweepConfig& sweep) {
     std::optional<training::TrialResult> result = from_line(line, path_);
     if (!result && end + 1 >= text->size()) {
       // The process died while it wrote this line, so the trial runs again.
-      return check(ftruncate(fileno(trials_.get()), static_cast<off_t>(start)) == 0, kTrials);
+      return check(ftruncate(trials_.get(), static_cast<off_t>(start)) == 0);
     }
     if (result && fits(result->trial)) {
       results_.push_back(std::move(*result));
@@ -187,11 +182,8 @@ void SweepFolder::clear_next() const {
   if (error) refuse(concat(folder.filename().string(), ": ", error.message()));
 }
 
-void SweepFolder::write(const std::string& text) {
-  std::FILE* file = trials_.get();
-  check(std::fwrite(text.data(), 1, text.size(), file) == text.size() && std::fflush(file) == 0 &&
-            fsync(fileno(file)) == 0,
-        kTrials);
+void SweepFolder::write(const std::string& text) const {
+  check(trials_.write_all(text) && fsync(trials_.get()) == 0);
 }
 
 void SweepFolder::append(const training::TrialResult& result) {

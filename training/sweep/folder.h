@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/core/io/file_descriptor.h>
 #include <lockstep/training/sweep/config.h>
 
 namespace lockstep::detail {
@@ -23,18 +24,16 @@ class SweepFolder {
   void append(const training::TrialResult& result);
 
  private:
-  struct Closer {
-    void operator()(std::FILE* file) const { std::fclose(file); }
-  };
-
   [[noreturn]] void refuse(const std::string& reason) const;
-  void check(bool succeeded, const char* name) const;
-  void claim(const SweepConfig& sweep, const training::SweepOptions& options) const;
+  /// For a system call on trials.jsonl.
+  void check(bool succeeded) const;
+  /// Writes sweep-info.json in a new folder, and else refuses one that describes another sweep.
+  void check_identity(const SweepConfig& sweep, const training::SweepOptions& options) const;
   void load(const SweepConfig& sweep);
-  void write(const std::string& text);
+  void write(const std::string& text) const;
 
   std::filesystem::path path_;
-  std::unique_ptr<std::FILE, Closer> trials_;
+  FileDescriptor trials_;
   std::vector<training::TrialResult> results_;
 };
 

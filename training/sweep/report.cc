@@ -2,6 +2,7 @@
 
 #include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/training/sweep/report.h>
+#include <lockstep/training/tracking/log_text.h>
 
 namespace lockstep::detail {
 namespace {
@@ -9,11 +10,6 @@ namespace {
 using training::TrialResult;
 
 constexpr int kDigits = 6;
-
-/// In characters of UTF-8.
-size_t width_of(const std::string& text) {
-  return std::ranges::count_if(text, [](char c) { return (c & 0xC0) != 0x80; });
-}
 
 std::string one_line(std::string text) {
   std::ranges::replace(text, '\n', ' ');
@@ -53,14 +49,14 @@ std::string ranked_table(const SweepConfig& sweep, const std::vector<TrialResult
     for (const auto& [name, value] : result.trial.config) row.push_back(one_line(to_text(value, kDigits)));
     rows.push_back(std::move(row));
   }
-  std::vector<size_t> widths(rows[0].size());
+  std::vector<int> widths(rows[0].size());
   for (const auto& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], width_of(row[i]));
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], count_columns(row[i]));
   }
   std::string text;
   for (const auto& row : rows) {
     for (size_t i = 0; i + 1 < row.size(); ++i)
-      text.append(row[i]).append(widths[i] - width_of(row[i]) + 2, ' ');
+      text.append(row[i]).append(widths[i] - count_columns(row[i]) + 2, ' ');
     text.append(row.back()).append("\n");
   }
   return text;

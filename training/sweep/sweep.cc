@@ -1,3 +1,11 @@
+// A sweep runs the user's function once for each choice of settings, on all ranks together. Rank 0 chooses a
+// trial and broadcasts it, all ranks run it and agree on how it ended, and rank 0 appends it to trials.jsonl.
+//
+// Invariant: the next trial depends only on the configuration, the seed and the recorded trials. So a sweep
+// that is killed in trial 5 finds trials 0 to 4 in its folder, and runs the same trial 5 again.
+//
+// A trial that throws is recorded as failed, and the sweep goes on.
+
 #include <algorithm>
 #include <cmath>
 
@@ -102,7 +110,8 @@ std::string from_rank_0(const dist::ProcessGroup& group, const std::function<std
   return message.substr(1);
 }
 
-/// How a trial ended on one rank. Later ones say more about why it failed.
+/// How a trial ended on one rank. Where ranks differ, the highest value is reported: an exception on
+/// one rank causes the mismatch or the lost group that the others see.
 enum class Ending : char { Returned = 'a', LostGroup, Mismatched, Threw };
 
 struct Outcome {

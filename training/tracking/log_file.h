@@ -1,9 +1,16 @@
 #pragma once
 
-#include <filesystem>
-#include <string_view>
-#include <utility>
+// A run that is killed has logged past its last save, and logs those steps again when it resumes. For the log
+// to equal that of an unbroken run, a save holds the log's length and checksum, and loading cuts it back.
+//
+// Invariant: a log is cut only if its start matches that checksum. Any other log in the folder is moved to
+// `previous-N`, and never overwritten.
+//
+// Example: the save at step 100 records 4,000 bytes, and the run dies at step 130 with 5,200. Loading checks
+// the first 4,000 bytes, truncates the file there, and step 101 is appended.
 
+#include <lockstep/core/io/file_descriptor.h>
+#include <lockstep/core/io/files.h>
 #include <lockstep/core/tensor.h>
 
 namespace lockstep::detail {
@@ -42,45 +49,22 @@ class LogFile {
   bool load_state_dict(const StateDict& state);
 
  private:
-  struct Progress {
-    int64_t bytes = 0;
-    uint32_t crc = 0;
-  };
-
-  class Descriptor {
-   public:
-    explicit Descriptor(int number = -1) : number_(number) {}
-    Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-    Descriptor& operator=(Descriptor other) noexcept {
-      std::swap(number_, other.number_);
-      return *this;
-    }
-    ~Descriptor();
-
-    int number() const { return number_; }
-    bool is_open() const { return number_ >= 0; }
-
-   private:
-    int number_;
-  };
-
   void begin();
   void write(std::string_view bytes);
-  void resume(const std::filesystem::path& log, Progress progress);
+  void resume(const std::filesystem::path& log, FileDigest saved);
   std::vector<std::filesystem::path> logs_in(const std::filesystem::path& folder) const;
-  std::filesystem::path find(Progress progress) const;
+  std::filesystem::path find(FileDigest saved) const;
   void move_aside() const;
   void move(const std::filesystem::path& from, const std::filesystem::path& to) const;
-  Descriptor open_locked(const std::filesystem::path& path, int flags) const;
-  void check(bool succeeded, const std::filesystem::path& path) const;
+  FileDescriptor open_locked(const std::filesystem::path& path, int flags) const;
   void check(const std::error_code& error, const std::filesystem::path& path) const;
 
   LogFormat format_;
   std::filesystem::path folder_;
   std::filesystem::path path_;
-  Descriptor file_;
-  Progress written_;
-  int64_t synced_ = 0;
+  FileDescriptor file_;
+  FileDigest written_;
+  uint64_t synced_ = 0;  ///< how many of the written bytes are on disk
 };
 
 }  // namespace lockstep::detail

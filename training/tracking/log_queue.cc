@@ -12,7 +12,8 @@ using training::Tracker;
 
 namespace {
 
-/// A step already waits for the one this many before it, so a copy that is older has arrived.
+/// In steps. Queueing a step already waits for the GPU to finish the step this many before it, so a copy
+/// that was started before that one has arrived.
 constexpr int64_t kLag = 9;
 /// Bounds the memory of a loop that logs without stepping.
 constexpr size_t kMaxEntries = 1024;

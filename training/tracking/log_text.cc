@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
@@ -31,8 +32,29 @@ size_t character_length(std::string_view bytes) {
 
 std::string json_value(bool value) { return value ? "true" : "false"; }
 std::string json_value(int64_t value) { return std::to_string(value); }
-std::string json_value(const std::string& value) { return json_string(value); }
-std::string json_value(double value) { return json_number(value); }
+
+std::string json_value(const std::string& bytes) {
+  std::string text = "\"";
+  for (const char c : valid_utf8(bytes)) {
+    if (c == '\n') {
+      text += "\\n";
+    } else if (static_cast<uint8_t>(c) < 0x20) {
+      text.append("\\u00").append(hex(c));
+    } else {
+      if (c == '"' || c == '\\') text += '\\';
+      text += c;
+    }
+  }
+  return text + '"';
+}
+
+std::string json_value(double value) {
+  if (std::isnan(value)) return "\"NaN\"";
+  if (std::isinf(value)) return value > 0 ? "\"Infinity\"" : "\"-Infinity\"";
+  // So that readers which tell integers from floats give a series one type.
+  const std::string text = exactly(value);
+  return text.find_first_of(".e") == std::string::npos ? text + ".0" : text;
+}
 
 }  // namespace
 
@@ -50,34 +72,15 @@ std::string valid_utf8(std::string_view bytes) {
   return text;
 }
 
-std::string json_string(std::string_view bytes) {
-  std::string text = "\"";
-  for (const char c : valid_utf8(bytes)) {
-    if (c == '\n') {
-      text += "\\n";
-    } else if (static_cast<uint8_t>(c) < 0x20) {
-      text.append("\\u00").append(hex(c));
-    } else {
-      if (c == '"' || c == '\\') text += '\\';
-      text += c;
-    }
-  }
-  return text + '"';
-}
-
-std::string json_number(double value) {
-  if (std::isnan(value)) return "\"NaN\"";
-  if (std::isinf(value)) return value > 0 ? "\"Infinity\"" : "\"-Infinity\"";
-  // So that readers which tell integers from floats give a series one type.
-  const std::string text = exactly(value);
-  return text.find_first_of(".e") == std::string::npos ? text + ".0" : text;
+int count_columns(std::string_view text) {
+  return static_cast<int>(std::ranges::count_if(text, starts_character));
 }
 
 std::string json_object(const training::Config& config) {
   std::string text = "{";
   for (const auto& [name, value] : config) {
     if (text.size() > 1) text += ',';
-    text += json_string(name) + ':' + std::visit([](const auto& held) { return json_value(held); }, value);
+    text += json_value(name) + ':' + std::visit([](const auto& held) { return json_value(held); }, value);
   }
   return text + '}';
 }

@@ -1,37 +1,28 @@
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <iomanip>
-#include <sstream>
-#include <string_view>
 
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <lockstep/kernels/runtime/environment.h>
 #include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/training/progress.h>
+#include <lockstep/training/tracking/log_text.h>
 
 namespace lockstep::training {
 namespace {
 
-using detail::concat;
+using namespace detail;
 
 bool can_redraw(std::FILE* file) {
-  const char* kind = std::getenv("TERM");
-  return file != nullptr && isatty(fileno(file)) != 0 &&
-         (kind == nullptr || std::string_view(kind) != "dumb");
+  return file != nullptr && isatty(fileno(file)) != 0 && environment_variable("TERM") != "dumb";
 }
 
 /// One less than the terminal has, because writing to the last column may wrap.
 int usable_columns(std::FILE* file) {
   winsize size = {};
   return (ioctl(fileno(file), TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80) - 1;
-}
-
-bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) != 0x80U; }
-
-int columns_of(const std::string& text) {
-  return static_cast<int>(std::ranges::count_if(text, starts_character));
 }
 
 std::string cut_to(std::string text, int columns) {
@@ -64,7 +55,7 @@ std::string format_pace(int64_t count, int64_t total, double seconds) {
 
 /// The bar takes the room that the text leaves, and is the first thing to go.
 std::string fit(const std::string& head, const std::string& tail, double fraction, int columns) {
-  const int width = std::min(30, columns - columns_of(head) - columns_of(tail) - 4);
+  const int width = std::min(30, columns - count_columns(head) - count_columns(tail) - 4);
   if (width < 4) return cut_to(concat(head, ' ', tail), columns);
   std::string bar(static_cast<size_t>(fraction * width), '#');
   bar.resize(width, '.');

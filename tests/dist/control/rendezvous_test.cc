@@ -44,9 +44,9 @@ class Rendezvous : public testing::Test {
   }
 
   /// Connects as soon as rank 0 listens.
-  Descriptor knock() const {
+  FileDescriptor knock() const {
     for (const Deadline deadline = after(kPatience); Clock::now() < deadline;) {
-      if (Descriptor socket = connect_to(master_, deadline)) return socket;
+      if (FileDescriptor socket = connect_to(master_, deadline)) return socket;
       std::this_thread::sleep_for(std::chrono::milliseconds(2));
     }
     fail("rank 0 does not listen");
@@ -59,7 +59,7 @@ class Rendezvous : public testing::Test {
     return !link.await(after(kPatience)) && !link.is_open();
   }
 
-  Descriptor reserved_ = bind_to({{"127.0.0.1", 0}});
+  FileDescriptor reserved_ = bind_to({{"127.0.0.1", 0}});
   Endpoint master_ = local_endpoint(reserved_);
 };
 
@@ -75,11 +75,11 @@ TEST_F(Rendezvous, ShrugsOffAStrangersBytesSilenceAndOversizedMessage) {
   const auto hello = static_cast<uint32_t>(Message::Kind::Hello);
   EXPECT_TRUE(is_shown_out("GET / HTTP/1.1\r\n\r\n"));
   EXPECT_TRUE(is_shown_out(words({hello, UINT32_MAX})));
-  EXPECT_TRUE(is_shown_out(words({hello, Link::kStrangerLimit + 1})));
+  EXPECT_TRUE(is_shown_out(words({hello, Link::kUntrustedLimit + 1})));
   EXPECT_TRUE(is_shown_out(words({hello, 8, 500, 0})));  // a field longer than its message
-  EXPECT_TRUE(is_shown_out(words({static_cast<uint32_t>(Message::Kind::Verdict), 0})));
+  EXPECT_TRUE(is_shown_out(words({static_cast<uint32_t>(Message::Kind::Failure), 0})));
   knock();
-  const Descriptor unfinished = knock();
+  const FileDescriptor unfinished = knock();
   send(unfinished.get(), words({hello, 100}).data(), 8, MSG_NOSIGNAL);
 
   // The one who has been silent for longest has made room.
@@ -138,14 +138,10 @@ TEST_F(Rendezvous, SaysWhatIsWrongWithTheMastersPort) {
   hasty.rank = 0;
   EXPECT_TRUE(throws([&] { start(hasty).get(); }, {"^rank 1 never started", concat(master_)}));
 
-  const Descriptor another_program = listen_on({master_});
+  const FileDescriptor another_program = listen_on({master_});
   EXPECT_TRUE(throws([&] { start(hasty).get(); }, {"^init_process_group: cannot listen", "LOCKSTEP_PORT"}));
   hasty.rank = 1;
   EXPECT_TRUE(throws([&] { start(hasty).get(); }, {"^rank 0 never started", "does not answer"}));
-}
-
-int64_t count_entries(const char* folder) {
-  return std::distance(std::filesystem::directory_iterator(folder), std::filesystem::directory_iterator());
 }
 
 TEST_F(Rendezvous, GroupsComeAndGoWithoutATraceInTheProcess) {

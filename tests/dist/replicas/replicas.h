@@ -37,12 +37,6 @@ inline Tensor own_rows(Group group, In batch) {
   return batch.slice(0, group.rank() * rows, (group.rank() + 1) * rows);
 }
 
-inline StateDict snapshot(const nn::Module& model) {
-  StateDict state = model.state_dict();
-  for (auto& [name, value] : state) value = value.clone();
-  return state;
-}
-
 inline Tensor flat_weights(const nn::Module& model) {
   Tensors parts;
   for (const Tensor& parameter : model.parameters()) parts.push_back(parameter.detach().flatten());

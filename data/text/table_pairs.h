@@ -5,8 +5,7 @@
 
 namespace lockstep::detail {
 
-bool looks_like_json(std::string_view text);
-std::vector<data::TextPair> read_json_pairs(const TextFile& file, const data::TextPairOptions& options);
+/// For TSV and CSV.
 std::vector<data::TextPair> read_table_pairs(const TextFile& file, const data::TextPairOptions& options);
 
 }  // namespace lockstep::detail
