@@ -2,11 +2,12 @@
 # Usage: launcher_test.sh BIN_FOLDER CASE [ARGUMENT]
 # shellcheck disable=SC2016  # the ranks' own shells expand these variables
 set -euo pipefail
+# shellcheck source=tests/support/shell.sh
+source "$(dirname "$0")/../support/shell.sh"
 
 bin=$(realpath "$1")
 readonly run=$bin/lockstep-run job=$bin/lockstep_test_job forever=1000000000
 export OMP_NUM_THREADS=1
-scratch=$(mktemp -d)
 launcher=
 namespaces=()
 
@@ -18,12 +19,7 @@ clean_up() {
 trap clean_up EXIT
 cd "$scratch"
 touch log
-
-fail() {
-  cat log
-  echo "FAILED: $*" >&2
-  exit 1
-}
+failure_log=$scratch/log
 
 skip() {
   echo "Skipped: $*"

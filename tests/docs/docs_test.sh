@@ -1,19 +1,14 @@
 #!/usr/bin/env bash
 # Usage: docs_test.sh BIN_FOLDER CASE
 set -euo pipefail
+# shellcheck source=tests/support/shell.sh
+source "$(dirname "$0")/../support/shell.sh"
 
 bin=$(realpath "$1")
 root=$(cd "$(dirname "$0")/../.." && pwd)
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 # The programs would take a GPU for each rank.
 export CUDA_VISIBLE_DEVICES=-1
-
-fail() {
-  echo "FAILED: $*" >&2
-  exit 1
-}
 
 # The best constant has a loss of 2 - pi/2 = 0.43.
 readme_learns() {

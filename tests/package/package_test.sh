@@ -2,15 +2,10 @@
 # Builds the project in this folder outside the checkout, and trains its model on two ranks.
 # Usage: package_test.sh installed BUILD_FOLDER | archive FILE | fetched [CMAKE_FLAG...]
 set -euo pipefail
+# shellcheck source=tests/support/shell.sh
+source "$(dirname "$0")/../support/shell.sh"
 
 here=$(cd "$(dirname "$0")" && pwd)
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
-
-fail() {
-  echo "FAILED: $*" >&2
-  exit 1
-}
 
 train_with() {
   mkdir "$scratch/project"

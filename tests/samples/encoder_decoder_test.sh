@@ -1,32 +1,16 @@
 #!/usr/bin/env bash
 # Usage: encoder_decoder_test.sh PROGRAM CASE
 set -euo pipefail
+# shellcheck source=tests/support/shell.sh
+source "$(dirname "$0")/../support/shell.sh"
 
 program=$(realpath "$1")
 root=$(realpath "$(dirname "$0")/../..")
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 export OMP_NUM_THREADS=1
 
 readonly tiny=$root/tests/reference/t5/gated
 printf 'source\ttarget\ncat\tKatze\ndog\tHund\nsat\tsaß\n' >pairs.tsv
-
-fail() {
-  echo "FAILED: $*" >&2
-  exit 1
-}
-
-# expect_error TEXT ARGUMENT...: the program prints one line that holds TEXT, and exits with 1.
-expect_error() {
-  local text=$1 status=0
-  shift
-  "$program" "$@" >stdout 2>stderr </dev/null || status=$?
-  cat stderr
-  ((status == 1)) || fail "'$*' exited with $status"
-  [[ $(wc -l <stderr) == 1 ]] || fail "'$*' did not print exactly one line"
-  grep -qF -- "$text" stderr || fail "'$*' did not say '$text'"
-}
 
 # holds CONDITION: arithmetic on real numbers.
 holds() {

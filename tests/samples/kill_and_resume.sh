@@ -3,6 +3,8 @@
 # final.safetensors and metrics.jsonl as from an unbroken run. On several ranks, a random one is killed.
 # Usage: kill_and_resume.sh TWO_MODELS KILLS [RANKS [FLAG...]]
 set -euo pipefail
+# shellcheck source=tests/support/shell.sh
+source "$(dirname "$0")/../support/shell.sh"
 
 program=$(realpath "$1")
 readonly kills=$2 ranks=${3:-1}
@@ -10,16 +12,10 @@ shift $(($# < 3 ? $# : 3))
 command=("$program" --resume "$@")
 ((ranks == 1)) || command=("$(dirname "$program")/lockstep-run" -n "$ranks" -- "${command[@]}")
 
-scratch=$(mktemp -d)
+failure_log=$scratch/log
 pid=
 trap '[[ -z $pid ]] || { kill "$pid" && wait "$pid"; } || true; rm -rf "$scratch"' EXIT
 readonly saves=$scratch/broken/checkpoints
-
-fail() {
-  cat "$scratch/log" >&2
-  echo "FAILED: $*" >&2
-  exit 1
-}
 
 latest() { cat "$saves/latest" 2>/dev/null || true; }
 

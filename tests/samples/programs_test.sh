@@ -1,31 +1,21 @@
 #!/usr/bin/env bash
 # Usage: programs_test.sh PROGRAM CASE
 set -euo pipefail
+# shellcheck source=tests/support/shell.sh
+source "$(dirname "$0")/../support/shell.sh"
 
 program=$(realpath "$1")
 launcher=$(dirname "$program")/lockstep-run
 tests=$(realpath "$(dirname "$0")")
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
 readonly fashion=/usr/share/datasets/fashion-mnist
 readonly number='-?[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?'
 
-fail() {
-  echo "FAILED: $*" >&2
-  exit 1
-}
-
-# expect_error TEXT ARGUMENT...: the program prints one line that holds TEXT, and exits with 1.
-expect_error() {
-  local text=$1 status=0
-  shift
-  "$program" "$@" >stdout 2>stderr || status=$?
-  cat stderr
-  ((status == 1)) || fail "'$*' exited with $status"
-  [[ ! -s stdout && $(wc -l <stderr) == 1 ]] || fail "'$*' did not print exactly one line"
-  grep -qF -- "$text" stderr || fail "'$*' did not say '$text'"
+# expect_only_error TEXT ARGUMENT...: as expect_error, and it prints nothing else.
+expect_only_error() {
+  expect_error "$@"
+  [[ ! -s stdout ]] || fail "'${*:2}' printed more than its error"
 }
 
 # write_images FILE COUNT SIDE: an IDX file of square images.
@@ -127,50 +117,50 @@ resumes_on_two_ranks() {
 }
 
 names_missing_data() {
-  expect_error nowhere/train-images-idx3-ubyte --device cpu --data nowhere
+  expect_only_error nowhere/train-images-idx3-ubyte --device cpu --data nowhere
   [[ ! -e runs ]] || fail "a run that never started left a folder"
 }
 
 names_truncated_data() {
   mkdir zipped
   head -c 100000 $fashion/train-images-idx3-ubyte.gz >zipped/train-images-idx3-ubyte.gz
-  expect_error "zipped/train-images-idx3-ubyte.gz': it is truncated" --device cpu --data zipped
+  expect_only_error "zipped/train-images-idx3-ubyte.gz': it is truncated" --device cpu --data zipped
   write_images plain/train-images-idx3-ubyte 3 28
   truncate -s -1 plain/train-images-idx3-ubyte
-  expect_error "plain/train-images-idx3-ubyte': it is truncated" --device cpu --data plain
+  expect_only_error "plain/train-images-idx3-ubyte': it is truncated" --device cpu --data plain
 }
 
 names_wrong_data() {
   mkdir labels text
   cp $fashion/train-labels-idx1-ubyte.gz labels/train-images-idx3-ubyte.gz
-  expect_error "labels/train-images-idx3-ubyte.gz' holds u8 [60000]" --device cpu --data labels
+  expect_only_error "labels/train-images-idx3-ubyte.gz' holds u8 [60000]" --device cpu --data labels
   write_images large/train-images-idx3-ubyte 2 32
-  expect_error "large/train-images-idx3-ubyte' holds u8 [2, 32, 32]" --device cpu --data large
+  expect_only_error "large/train-images-idx3-ubyte' holds u8 [2, 32, 32]" --device cpu --data large
   write_images none/train-images-idx3-ubyte 0 28
-  expect_error "none/train-images-idx3-ubyte' holds u8 [0, 28, 28]" --device cpu --data none
+  expect_only_error "none/train-images-idx3-ubyte' holds u8 [0, 28, 28]" --device cpu --data none
   echo '<html>Not found</html>' >text/train-images-idx3-ubyte
-  expect_error "text/train-images-idx3-ubyte': it is not an IDX file" --device cpu --data text
+  expect_only_error "text/train-images-idx3-ubyte': it is not an IDX file" --device cpu --data text
 }
 
 refuses_bad_flags() {
-  expect_error --epochs --epochs 3
-  expect_error --iterations --iterations 0
-  expect_error --iterations --iterations many
-  expect_error --seed --seed 99999999999999999999
-  expect_error fp8 --precision fp8
-  expect_error tpu --device tpu
+  expect_only_error --epochs --epochs 3
+  expect_only_error --iterations --iterations 0
+  expect_only_error --iterations --iterations many
+  expect_only_error --seed --seed 99999999999999999999
+  expect_only_error fp8 --precision fp8
+  expect_only_error tpu --device tpu
 }
 
 refuses_cuda_without_a_gpu() {
-  CUDA_VISIBLE_DEVICES=-1 expect_error 'cannot use cuda' --device cuda
+  CUDA_VISIBLE_DEVICES=-1 expect_only_error 'cannot use cuda' --device cuda
 }
 
 refuses_an_unwritable_folder() {
   write_images few/train-images-idx3-ubyte 3 28
   touch file
-  expect_error file/out --device cpu --data few --out file/out
+  expect_only_error file/out --device cpu --data few --out file/out
   mkdir -p out/samples.png
-  expect_error out/samples.png --device cpu --data few --out out
+  expect_only_error out/samples.png --device cpu --data few --out out
 }
 
 prints_help() {
@@ -201,14 +191,14 @@ shares_an_optimizer_with_the_same_result() {
   "$program" --data few --steps 3 --out two
   "$program" --data few --steps 3 --out one --shared_optimizer=true
   cmp {one,two}/final.safetensors || fail "the results differ"
-  expect_error "head_optimizer" --device cpu --data few --out one --resume
-  expect_error "already at step 3" --device cpu --data few --out two --resume --steps 2
+  expect_only_error "head_optimizer" --device cpu --data few --out one --resume
+  expect_only_error "already at step 3" --device cpu --data few --out two --resume --steps 2
 }
 
 names_wrong_labels() {
   write_fashion few
   cp $fashion/t10k-labels-idx1-ubyte.gz few/train-labels-idx1-ubyte
-  expect_error "few/train-labels-idx1-ubyte' holds u8 [10000]; expected 120" --device cpu --data few
+  expect_only_error "few/train-labels-idx1-ubyte' holds u8 [10000]; expected 120" --device cpu --data few
 }
 
 cuts_equal_rates_wherever_it_validates() {
@@ -222,7 +212,7 @@ cuts_equal_rates_wherever_it_validates() {
   (($(grep -Ec "by rank ([^ ]+) \1$" all.log) == 12)) || fail "the rates are not equal in every epoch"
   # Ten validation images allow at most ten improvements on the first epoch.
   grep -q 'by rank 0.0004 ' all.log || fail "the rate was never cut"
-  expect_error --validate-on --validate-on nobody
+  expect_only_error --validate-on --validate-on nobody
 }
 
 prints_json() {
@@ -231,7 +221,7 @@ prints_json() {
 }
 
 refuses_an_unknown_name() {
-  expect_error resnet --name resnet
+  expect_only_error resnet --name resnet
 }
 
 "$2"

@@ -1,29 +1,16 @@
 #!/usr/bin/env bash
 # Usage: sweep_test.sh PROGRAM CASE
 set -euo pipefail
+# shellcheck source=tests/support/shell.sh
+source "$(dirname "$0")/../support/shell.sh"
 
 program=$(realpath "$1")
 example=$(realpath "$(dirname "$0")/../../samples/sweep/example.yaml")
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
 printf 'Thank you\tDanke\n' >one.tsv
 
-fail() {
-  echo "FAILED: $*" >&2
-  exit 1
-}
-
-# expect_error TEXT ARGUMENT...: the program says TEXT, and exits with 1.
-expect_error() {
-  local text=$1 status=0
-  shift
-  "$program" --device=cpu "$@" 2>stderr || status=$?
-  cat stderr
-  ((status == 1)) || fail "'$*' exited with $status"
-  grep -qF -- "$text" stderr || fail "'$*' did not say '$text'"
-}
+expect_failure_on_cpu() { expect_failure "$1" --device=cpu "${@:2}"; }
 
 records() { sed -E 's/"seconds":[^,]*,//' "$1/trials.jsonl"; }
 
@@ -58,15 +45,15 @@ runs_on_two_ranks() {
 }
 
 refuses_bad_input() {
-  expect_error '--config' --out out
+  expect_failure_on_cpu '--config' --out out
   sed 's/  lr:/  learning_rate:/' "$example" >unknown.yaml
-  expect_error "'learning_rate' is not known; trials take lr, precision, optimizer, steps" --config unknown.yaml --out out
-  expect_error absent --config "$example" --out out --model absent
-  expect_error absent.tsv --config "$example" --out out --data absent.tsv
+  expect_failure_on_cpu "'learning_rate' is not known; trials take lr, precision, optimizer, steps" --config unknown.yaml --out out
+  expect_failure_on_cpu absent --config "$example" --out out --model absent
+  expect_failure_on_cpu absent.tsv --config "$example" --out out --data absent.tsv
   [[ ! -e out ]] || fail "a refused sweep wrote something"
   echo '{method: grid, parameters: {precision: {value: fp64}}}' >bad.yaml
-  expect_error 'every trial failed' --config bad.yaml --out out --data one.tsv
-  expect_error 'checksum of the data' --config bad.yaml --out out
+  expect_failure_on_cpu 'every trial failed' --config bad.yaml --out out --data one.tsv
+  expect_failure_on_cpu 'checksum of the data' --config bad.yaml --out out
 }
 
 "$2"
