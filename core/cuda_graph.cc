@@ -5,8 +5,7 @@
 #include <lockstep/core/capture/captured_step.h>
 #include <lockstep/core/cuda_graph.h>
 #include <lockstep/core/ops/random.h>
-#include <lockstep/core/recompute/call_observer.h>
-#include <lockstep/kernels/runtime/config.h>
+#include <lockstep/core/tensor/op_observer.h>
 #include <lockstep/kernels/runtime/trace.h>
 
 namespace lockstep::detail {
@@ -50,14 +49,9 @@ Tensors map_defined(const Tensors& tensors, const Convert& convert) {
 Tensors detached(const Tensors& tensors) { return map_defined(tensors, std::mem_fn(&Tensor::detach)); }
 Tensors cloned(const Tensors& tensors) { return map_defined(tensors, std::mem_fn(&Tensor::clone)); }
 
-std::unique_ptr<kernels::Capture> begin_capture(Device device) {
-  if constexpr (kernels::kWithCuda) return kernels::cuda::begin_capture(device);
-  return nullptr;
-}
-
 struct Captured {
   Captured(Device device, Signature given, Tensors own_inputs)
-      : signature(std::move(given)), inputs(std::move(own_inputs)), step(begin_capture(device)) {}
+      : signature(std::move(given)), inputs(std::move(own_inputs)), step(kernels::begin_capture(device)) {}
 
   Signature signature;
   Tensors inputs;
@@ -77,7 +71,7 @@ class CudaGraphImpl {
   }
 
   Tensors call(const Tensors& inputs) {
-    if (device_.is_cpu()) return function_(inputs);
+    if (!kernels::can_capture(device_)) return function_(inputs);
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (!inputs[i].defined() || !inputs[i].requires_grad()) continue;
       fail("CudaGraph: input ", i, " requires a gradient, which cannot flow out of a graph; detach() it");

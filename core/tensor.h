@@ -93,7 +93,7 @@ class Tensor {
     }
   }
 
-  // Conversions. All but `clone` return the tensor itself when there is nothing to do.
+  // Conversions (ops/conversions.cc). All but `clone` return the tensor itself when there is nothing to do.
 
   Tensor to(DType dtype) const;
   Tensor to(Device device) const;
@@ -101,7 +101,7 @@ class Tensor {
   /// A contiguous copy.
   Tensor clone() const;
 
-  // Views, which share the data.
+  // Views, which share the data (ops/views.cc).
 
   /// One size may be -1. An error if the strides do not allow a view.
   Tensor view(const Shape& shape) const;
@@ -124,13 +124,17 @@ class Tensor {
   std::vector<Tensor> split(int64_t split_size, int dim = 0) const;
   /// `split` by the size of `dim` over `chunks`, rounded up, which can leave fewer than `chunks`.
   std::vector<Tensor> chunk(int64_t chunks, int dim = 0) const;
+  /// Every entry of `dim`, each without that dimension.
+  std::vector<Tensor> unbind(int dim = 0) const;
 
-  // Indexing by i64 or i32 tensors. An index out of range is an error; on a GPU, at the next host read.
+  // Indexing by i64 or i32 tensors (ops/indexing.cc). An index out of range is an error; on a GPU, at the
+  // next host read.
 
   Tensor index_select(int dim, const Tensor& index) const;
   Tensor gather(int dim, const Tensor& index) const;
 
-  // Reductions over `dims`, or over everything if that is empty. They accumulate in fp32 or wider.
+  // Reductions over `dims`, or over everything if that is empty (ops/reductions.cc). They accumulate in fp32
+  // or wider.
 
   Tensor sum(const Dims& dims = {}, bool keepdim = false) const;
   Tensor mean(const Dims& dims = {}, bool keepdim = false) const;
@@ -149,8 +153,8 @@ class Tensor {
   Tensor any(const Dims& dims = {}, bool keepdim = false) const;
   Tensor all(const Dims& dims = {}, bool keepdim = false) const;
 
-  // In-place writes. Outside `NoGrad` they are an error if this tensor, the one it is a view of, or a
-  // source requires a gradient. Sources are broadcast.
+  // In-place writes (ops/in_place.cc; the random ones in ops/random.cc). Outside `NoGrad` they are an error
+  // if this tensor, the one it is a view of, or a source requires a gradient. Sources are broadcast.
 
   /// Converts dtype and device.
   Tensor copy_(const Tensor& source) const;
@@ -164,7 +168,7 @@ class Tensor {
   Tensor uniform_(double from = 0, double to = 1) const;
   Tensor normal_(double mean = 0, double std = 1) const;
 
-  // Autograd.
+  // Autograd (autograd/autograd.cc).
 
   bool requires_grad() const;
   /// Sets it, on a floating-point tensor that no recorded op produced.

@@ -172,7 +172,8 @@ void Module::freeze() {
     note_leaf(leaf, detail::LeafUse::Trainable);
     leaf.frozen = true;
     leaf.clear_grad();
-    if (detail::step_in_capture == nullptr) leaf.grad = {};  // a graph may be using the buffer
+    if (detail::step_in_capture == nullptr)
+      leaf.gradient.release_buffer();  // a graph may be using the buffer
   }
   set_frozen(true);
 }

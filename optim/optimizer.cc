@@ -39,14 +39,9 @@ void Optimizer::zero_grad() { impl().zero_grad(); }
 double Optimizer::lr(size_t group) const { return impl().group("lr", group).lr; }
 
 void Optimizer::set_lr(double lr, std::optional<size_t> group) {
-  kernels::Hyperparameters changed = impl().group("set_lr", group.value_or(0));
-  if (impl().has_relative_step()) {
-    detail::fail(
-        "set_lr: under relative_step, Adafactor derives its learning rate from the step count; make it with "
-        "{.lr = ..., .relative_step = false} to set the rate yourself");
-  }
-  changed.lr = lr;
-  detail::validate("set_lr", changed);
+  impl().group("set_lr", group.value_or(0));  // refuses one that does not exist
+  if (const char* reason = impl().rule().why_lr_is_fixed()) detail::fail("set_lr: ", reason);
+  detail::check_setting("set_lr", "lr", lr);
   for (size_t g = 0; g < impl().group_count(); ++g) {
     if (!group || g == *group) impl().group("set_lr", g).lr = lr;
   }

@@ -48,8 +48,8 @@ kernels::SlotTable make_table(Arrays& arrays, Parameters parameters, bool with_a
 Launch adam(Arrays& arrays, Parameters parameters, bool whole_step) {
   const kernels::Participant optimizer{
       .table = make_table(arrays, parameters, true),
-      .groups =
-          arrays.upload(kernels::Hyperparameters{.lr = 1e-4, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8}),
+      .groups = arrays.upload(
+          kernels::Hyperparameters{.lr = 1e-4, .adam = {.beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8}}),
       .steps = arrays.zeros<int64_t>(parameters.count),
       .coefficients = arrays.zeros<kernels::Coefficients<double>>(parameters.count),
       .status = arrays.zeros<kernels::StepStatus>(1),

@@ -30,11 +30,11 @@ Health health_of(const TensorOrScalar& value) {
   return isnan(x).any().item<bool>() ? Health::NaN : Health::Infinite;
 }
 
-/// The name of the parameter that `node` is, or is a cast of.
+/// The name of the parameter that `node` is, or is a cast or a view of.
 std::string parameter_name(const Node* node) {
-  if (node != nullptr && node->kind == Node::Kind::Op) {
+  while (node != nullptr && node->kind == Node::Kind::Op) {
     const auto& op = static_cast<const OpNode&>(*node);
-    node = op.name == std::string_view("autocast") ? op.inputs[0].get() : nullptr;
+    node = op.keeps_elements ? op.inputs[0].get() : nullptr;
   }
   return node != nullptr && node->kind == Node::Kind::Leaf ? static_cast<const Leaf&>(*node).name : "";
 }

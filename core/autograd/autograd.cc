@@ -50,9 +50,11 @@ Tensor Tensor::grad() const {
   if (leaf != nullptr) note_leaf(*leaf, LeafUse::Gradient);
   if (leaf == nullptr && impl().node)
     fail("grad: only leaves keep a gradient, and this tensor was computed; use grad(output, input)");
-  if (leaf == nullptr || !leaf->has_grad) return {};
-  if (!leaf->divisor().defined()) return leaf->grad.detach();
-  Tensor mean = map<formula::DivOrZero>("grad", {leaf->grad, leaf->divisor()}, leaf->grad.dtype());
+  if (leaf == nullptr || !leaf->has_grad()) return {};
+  const Tensor& sum = leaf->gradient.values();
+  const Tensor& divisor = leaf->gradient.divisor();
+  if (!divisor.defined()) return sum.detach();
+  Tensor mean = map<formula::DivOrZero>("grad", {sum, divisor}, sum.dtype());
   mean.impl().storage->read_only = true;
   return mean;
 }
@@ -68,11 +70,7 @@ void Tensor::set_grad(const Tensor& gradient) const {
   check_shape("set_grad", "the gradient", gradient, shape());
   const auto modes = plain_modes();
   note_leaf(*leaf, LeafUse::Gradient);
-  leaf->grad_buffer().copy_(gradient);
-  // The loss scales stay: a gradient that was edited still reports its overflow to them.
-  leaf->has_grad = true;
-  leaf->tally = nullptr;
-  leaf->reduction.reset();
+  leaf->gradient.assign(gradient);
 }
 
 std::vector<Tensor> grad(const Tensor& output, const std::vector<Tensor>& inputs,

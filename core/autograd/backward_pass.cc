@@ -5,11 +5,10 @@
 
 #include <lockstep/core/autograd/anomaly.h>
 #include <lockstep/core/autograd/backward_pass.h>
-#include <lockstep/core/autograd/same_elements.h>
+#include <lockstep/core/autograd/sum.h>
+#include <lockstep/core/creation.h>
 #include <lockstep/core/elementwise.h>
-#include <lockstep/core/recompute/checkpointed_call.h>
 #include <lockstep/core/tensor/map.h>
-#include <lockstep/core/tensor/reduce.h>
 #include <lockstep/kernels/math/element.h>
 #include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/kernels/runtime/trace.h>
@@ -45,22 +44,15 @@ std::vector<Node*> nodes_below(const char* op, Node* root) {
 }
 
 bool keeps_elements(const Node& node) {
-  if (node.kind != Node::Kind::Op) return false;
-  const auto* function = static_cast<const OpNode&>(node).backward.target<void (*)(GradContext&)>();
-  return function != nullptr && *function == pass_same_elements;
+  return node.kind == Node::Kind::Op && static_cast<const OpNode&>(node).keeps_elements;
 }
 
 }  // namespace
 
-void pass_same_elements(GradContext& pass) {
-  const Tensor& g = pass.grad();
-  pass.give(0, g.shape() == pass.input_shape(0) ? g : g.reshape(pass.input_shape(0)));
-}
-
 class BackwardPass::Context final : public GradContext {
  public:
-  Context(BackwardPass& pass, const Task& task, Tensor gradient, const LeafSink& sink)
-      : GradContext(*static_cast<OpNode*>(task.node), std::move(gradient)),
+  Context(BackwardPass& pass, const Task& task, std::span<const Tensor> gradients, const LeafSink& sink)
+      : GradContext(*static_cast<OpNode*>(task.node), gradients),
         pass_(pass),
         edges_(&pass.edges_[task.first_edge]),
         sink_(sink) {}
@@ -76,6 +68,11 @@ class BackwardPass::Context final : public GradContext {
   bool deposit(int input, const Depositor& write) override {
     if (!needs(input) || detecting_anomalies) return false;
     return pass_.deposit(pass_.tasks_[edges_[input]], grad(), write, sink_);
+  }
+
+  void give_to_view(int input, const Tensor& gradient,
+                    const std::function<Tensor(const Tensor&)>& view_of) override {
+    if (needs(input)) add_to_view(pass_.tasks_[edges_[input]], gradient, view_of, sink_);
   }
 
  private:
@@ -99,6 +96,7 @@ BackwardPass::BackwardPass(const char* op, const Tensor& root,
   }
 }
 
+/// The tasks of its inputs have been planned already.
 void BackwardPass::plan(Task& task) {
   if (task.node->kind != Node::Kind::Op) return;
   auto& node = *static_cast<OpNode*>(task.node);
@@ -133,11 +131,13 @@ std::vector<Leaf*> BackwardPass::target_leaves() const {
   return leaves;
 }
 
+/// Finds the array in which this gradient will end up, past any views and casts. For a weight that is used
+/// under autocast, that is the parameter's own fp32 gradient, so its 16-bit gradient never exists.
 bool BackwardPass::deposit(Task& task, const Tensor& from, const Depositor& write, const LeafSink& sink) {
   Task* owner = &task;
   while (!owner->target && keeps_elements(*owner->node)) owner = &tasks_[edges_[owner->first_edge]];
   Node& node = *owner->node;
-  // A leaf may also have moved since the forward.
+  // The devices can differ only if a parameter was moved after the forward.
   if (thread_modes.grad || node.dtype != kernels::compute_dtype(from.dtype()) || node.device != from.device())
     return false;
   const Shape& shape = task.node->shape;
@@ -176,12 +176,51 @@ void BackwardPass::deliver(Task& task, const Tensor& gradient, const LeafSink& s
   }
 }
 
+void BackwardPass::add_to_view(Task& task, const Tensor& gradient,
+                               const std::function<Tensor(const Tensor&)>& view_of, const LeafSink& sink) {
+  const Node& node = *task.node;
+  // What goes into a leaf's gradient is summed in fp32 or wider.
+  const DType dtype =
+      sink.add && node.kind == Node::Kind::Leaf ? kernels::compute_dtype(node.dtype) : node.dtype;
+  const bool is_first = !task.gradient.defined();
+  if (is_first) task.gradient = zeros(node.shape, {.dtype = dtype, .device = node.device});
+  if (!is_first && !task.owns_gradient) task.gradient = task.gradient.clone();
+  task.owns_gradient = true;
+  const Tensor view = view_of(task.gradient);
+  if (is_first) return copy_into(view, gradient.to(node.device));
+  map_into<formula::Add>("add", view, {view, gradient.to(node.device)}, dtype);
+}
+
+/// After an op has run: each leaf whose last use that was is complete.
 void BackwardPass::finish_leaves(const Task& task, const LeafSink& sink) {
-  for (const int input :
+  for (const int edge :
        std::span(edges_).subspan(task.first_edge, static_cast<OpNode*>(task.node)->inputs.size())) {
-    if (input >= 0 && --tasks_[input].pending_uses == 0 && tasks_[input].node->kind == Node::Kind::Leaf)
-      sink.finish(*static_cast<Leaf*>(tasks_[input].node));
+    if (edge < 0) continue;
+    Task& input = tasks_[edge];
+    if (--input.pending_uses > 0 || input.node->kind != Node::Kind::Leaf) continue;
+    // What its slices have collected. Its other gradients went straight to the sink.
+    if (input.gradient.defined()) deliver(input, std::exchange(input.gradient, {}), sink);
+    if (sink.finish) sink.finish(*static_cast<Leaf*>(input.node));
   }
+}
+
+void BackwardPass::run_op(Task& task, const LeafSink& sink) {
+  auto& node = *static_cast<OpNode*>(task.node);
+  // Taken out of the task, so that they are freed as soon as the op is done.
+  const std::vector<Tensor> several = std::move(task.output_gradients);
+  const Tensor one = task.target ? task.gradient : std::move(task.gradient);
+  if (!one.defined() && several.empty()) return;
+  if (detecting_anomalies && one.defined()) check_incoming(node, one);
+  if (node.output_index >= 0) {
+    std::vector<Tensor>& siblings = tasks_[edges_[task.first_edge]].output_gradients;
+    siblings.resize(std::max<size_t>(siblings.size(), node.output_index + 1));
+    siblings[node.output_index] = one;
+    return;
+  }
+  const kernels::Span span(kernels::SpanKind::Backward, node.name);
+  const ModeGuard modes({.grad = thread_modes.grad, .internal = true, .tf32 = node.tf32});
+  Context context(*this, task, several.empty() ? std::span(&one, 1) : several, sink);
+  node.backward(context);
 }
 
 void BackwardPass::run(const Tensor& seed, bool retain_graph, const LeafSink& sink) {
@@ -189,20 +228,14 @@ void BackwardPass::run(const Tensor& seed, bool retain_graph, const LeafSink& si
   for (size_t i = tasks_.size(); i-- > 0;) {
     Task& task = tasks_[i];
     if (task.needed_inputs == 0) continue;
+    run_op(task, sink);
     auto& node = *static_cast<OpNode*>(task.node);
-    if (task.gradient.defined()) {
-      const kernels::Span span(kernels::SpanKind::Backward, node.name);
-      if (detecting_anomalies) check_incoming(node, task.gradient);
-      Context step(*this, task, task.target ? task.gradient : std::move(task.gradient), sink);
-      const ModeGuard modes({.grad = thread_modes.grad, .internal = true, .tf32 = node.tf32});
-      node.backward(step);
-    }
     if (!retain_graph) node.release_saved();
-    if (node.checkpoint) {
+    if (node.checkpoint) {  // a retained graph must not keep what was recomputed either
       node.drop_saved();
       node.due = false;
     }
-    if (sink.finish) finish_leaves(task, sink);
+    if (sink.add) finish_leaves(task, sink);
   }
 }
 

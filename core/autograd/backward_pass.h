@@ -1,5 +1,12 @@
 #pragma once
 
+// The walk through an autograd graph, from a root down to the tensors whose gradients are wanted.
+//
+// The constructor plans: it collects the nodes, marks those that lie on a path to a target, and checks every
+// saved tensor that they will use. So whatever is wrong with the graph is refused before any gradient is
+// written. `run` then visits the nodes from the newest to the oldest. A node is newer than its inputs, so by
+// its turn its gradient is complete. Nothing recurses, so a graph may be of any depth.
+
 #include <lockstep/core/autograd/leaf.h>
 
 namespace lockstep::detail {
@@ -17,8 +24,6 @@ class BackwardPass {
     std::function<void(const Leaf& leaf)> finish;
   };
 
-  /// Plans to compute only what the targets need. Whatever is wrong with the graph is refused here,
-  /// before any gradient has been written.
   BackwardPass(const char* op, const Tensor& root, const std::function<bool(const Node&)>& is_target);
 
   std::vector<Leaf*> target_leaves() const;
@@ -31,27 +36,32 @@ class BackwardPass {
   const Tensor& gradient_of(const Node& node) const { return tasks_[find(&node)].gradient; }
 
  private:
+  /// A node, and what this pass knows of it.
   struct Task {
     Node* node = nullptr;
     bool target = false;
     uint32_t needed_inputs = 0;  ///< an `InputSet`; not 0 if the node has to run
-    size_t first_edge = 0;
-    int pending_uses = 0;  ///< by ops that have yet to run
-    Tensor gradient = {};
+    size_t first_edge = 0;       ///< in `edges_`
+    int pending_uses = 0;        ///< by ops that have yet to run
+    Tensor gradient = {};        ///< what has flowed into it so far
     /// It is contiguous and nothing else sees it, so it can be added to in place.
     bool owns_gradient = false;
+    std::vector<Tensor> output_gradients = {};  ///< instead, for an op with several results
   };
   class Context;
 
   int find(const Node* node) const;
   void plan(Task& task);
+  void run_op(Task& task, const LeafSink& sink);
   void finish_leaves(const Task& task, const LeafSink& sink);
   bool deposit(Task& task, const Tensor& from, const Depositor& write, const LeafSink& sink);
   void deliver(Task& task, const Tensor& gradient, const LeafSink& sink);
+  static void add_to_view(Task& task, const Tensor& gradient,
+                          const std::function<Tensor(const Tensor&)>& view_of, const LeafSink& sink);
 
   std::shared_ptr<Node> root_;
-  const CheckpointedCall* checked_ = nullptr;  ///< the last checkpoint that `plan` met
-  std::vector<Task> tasks_;                    ///< inputs before their users
+  const Recomputable* checked_ = nullptr;  ///< the last checkpoint that `plan` met
+  std::vector<Task> tasks_;                ///< inputs before their users
   std::vector<int> edges_;  ///< per input of each op: its task, or -1 if its gradient is not needed
 };
 

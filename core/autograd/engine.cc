@@ -1,3 +1,12 @@
+// `backward` and `grad`, around the walk in backward_pass.h.
+//
+// A backward first checks its arguments and its graph, and on several ranks agrees with the others. Only then
+// does it change anything, so one that is refused can be corrected and repeated.
+//
+// The loss scale exists only in here. With a scale of 1024 the walk starts from 1024 instead of 1, which
+// keeps small fp16 gradients from underflowing, and each gradient is divided by 1024 as it is added to its
+// leaf.
+
 #include <algorithm>
 #include <cmath>
 
@@ -7,8 +16,8 @@
 #include <lockstep/core/autograd/replay_hooks.h>
 #include <lockstep/core/creation.h>
 #include <lockstep/core/elementwise.h>
-#include <lockstep/core/recompute/call_observer.h>
 #include <lockstep/core/tensor/checks.h>
+#include <lockstep/core/tensor/op_observer.h>
 #include <lockstep/kernels/math/element.h>
 
 namespace lockstep::detail {
@@ -49,74 +58,92 @@ std::vector<const Node*> nodes_of(const std::vector<Tensor>& tensors) {
   return nodes;
 }
 
-}  // namespace
-
-void run_backward(const Tensor& root, const BackwardOptions& options, const std::shared_ptr<LossScale>& scale,
-                  Reducer* reducer) {
+/// Plans the walk to the trainable leaves below `root`, or to those of them that are among `inputs`.
+BackwardPass plan_backward(const Tensor& root, const std::vector<Tensor>& inputs) {
   if (current_observer != nullptr)
     fail("backward: within a checkpointed function it would add its gradients twice; use grad()");
-  const auto modes = plain_modes();
-  for (const Tensor& input : options.inputs) {
+  for (const Tensor& input : inputs) {
     if (leaf_of(input) == nullptr) {
       fail("backward: the inputs must be leaves, such as parameters; the one of shape ", input.shape(),
            " is not. Use grad() for a computed tensor");
     }
   }
-  const std::vector<const Node*> wanted = nodes_of(options.inputs);
-  BackwardPass pass("backward", root, [&](const Node& node) {
-    return node.kind == Node::Kind::Leaf && static_cast<const Leaf&>(node).trainable() &&
-           (wanted.empty() || std::ranges::binary_search(wanted, &node));
-  });
-  if (scale) note_scale(*scale);
-  if (scale) scale->move_to(root.device());
-  const Tensor seed = make_seed("backward", root, options.gradient, scale ? scale->scale : Tensor());
-  const Tensor weight = make_weight(options.weight, root.device());
-  const std::vector<Leaf*> targets = pass.target_leaves();
-  if (Reducer* own = reducer_of("backward", targets)) reducer = own;
-  if (reducer == nullptr && options.sync) reducer = latest_reducer.lock().get();
-  if (reducer != nullptr) refuse_ranks_in_capture("backward");
+  const std::vector<const Node*> wanted = nodes_of(inputs);
+  return {"backward", root, [&](const Node& node) {
+            return node.kind == Node::Kind::Leaf && static_cast<const Leaf&>(node).trainable() &&
+                   (wanted.empty() || std::ranges::binary_search(wanted, &node));
+          }};
+}
 
-  for (Leaf* leaf : targets) {
-    note_leaf(*leaf, LeafUse::Gradient);
-    leaf->localize();
-  }
-  add_weight(targets, weight);
-  if (scale) scale->new_backward = true;
+/// Walks the graph, and adds to the leaves' gradients. `syncing`, if set, hears of each that is complete.
+void accumulate(BackwardPass& pass, const Tensor& seed, const BackwardOptions& options, const Tensor& weight,
+                const std::shared_ptr<LossScale>& scale, Reducer* syncing) {
   GradientWriter writer(scale, weight);
   BackwardPass::LeafSink sink;
   sink.add = [&](Leaf& leaf, const Tensor& gradient) { writer.add(leaf, gradient); };
-  // A GEMM takes its factor from the host, and would not discard NaN for a weight of 0.
+  // A matrix product can write straight into the gradient only if the host knows its factor. Even then not
+  // for a weight of 0, which has to discard NaN.
   const double factor = !weight.defined() ? 1 : options.weight.is_scalar() ? options.weight.real() : 0;
   if (!scale && factor > 0) {
     sink.deposit = [&](Leaf& leaf, const Depositor& write) {
       writer.flush(leaf);
-      write({leaf.grad_buffer(), leaf.has_grad, factor});
-      leaf.note_contribution(weight.defined());
+      write({leaf.gradient.buffer(), leaf.has_grad(), factor});
+      leaf.gradient.note_contribution(weight.defined());
     };
   }
-  const auto run = [&] {
-    try {
-      pass.run(seed, options.retain_graph, sink);
-    } catch (...) {
-      writer.flush();  // the leaves already count on what is waiting
-      throw;
-    }
-    writer.flush();
-  };
-  if (reducer == nullptr) return run();
-
-  if (options.sync) {
+  if (syncing != nullptr) {
     sink.finish = [&](const Leaf& leaf) {
       writer.flush(leaf);
-      reducer->gradient_ready(leaf);
+      syncing->gradient_ready(leaf);
     };
   }
-  reducer->begin_backward({targets, options.inputs, weight.defined(), options.sync}, scale);
   try {
-    run();
-    reducer->end_backward();
+    pass.run(seed, options.retain_graph, sink);
+  } catch (...) {
+    writer.flush();  // the leaves are no longer empty, so what is waiting has to be written
+    throw;
+  }
+  writer.flush();
+}
+
+}  // namespace
+
+void run_backward(const Tensor& root, const BackwardOptions& options, const std::shared_ptr<LossScale>& scale,
+                  Reducer* reducer) {
+  const auto modes = plain_modes();
+
+  // 1. Check.
+  BackwardPass pass = plan_backward(root, options.inputs);
+  if (scale) {
+    note_scale(*scale);
+    scale->move_to(root.device());
+  }
+  const Tensor seed = make_seed("backward", root, options.gradient, scale ? scale->scale : Tensor());
+  const std::vector<Leaf*> targets = pass.target_leaves();
+  WeightUpdate weights(targets, make_weight(options.weight, root.device()));
+
+  // 2. Agree with the other ranks on what is going to be reduced.
+  if (Reducer* own = reducer_of("backward", targets)) reducer = own;
+  if (reducer == nullptr && options.sync) reducer = latest_reducer.lock().get();
+  if (reducer != nullptr) {
+    refuse_ranks_in_capture("backward");
+    reducer->begin_backward({targets, options.inputs, weights, options.sync}, scale);
+  }
+
+  try {
+    // 3. Make the gradients ready to be added to, and count the weight.
+    for (Leaf* leaf : targets) {
+      note_leaf(*leaf, LeafUse::Gradient);
+      leaf->gradient.take_own_share();
+    }
+    weights.apply();
+    if (scale) scale->new_backward = true;
+
+    // 4. Compute. With `sync`, each bucket leaves for the other ranks as soon as it is complete.
+    accumulate(pass, seed, options, weights.weight(), scale, options.sync ? reducer : nullptr);
+    if (reducer != nullptr) reducer->end_backward();
   } catch (const std::exception& error) {
-    reducer->abandon_backward(error.what());
+    if (reducer != nullptr) reducer->abandon_backward(error.what());
     throw;
   }
 }

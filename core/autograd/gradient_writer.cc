@@ -9,12 +9,11 @@ namespace lockstep::detail {
 namespace {
 
 constexpr const char* kAccumulate = "accumulate_grad";
-constexpr int64_t kMostElementsToWait = 1 << 18;
 
 }  // namespace
 
 void GradientWriter::add(Leaf& leaf, const Tensor& gradient) {
-  const Tensor& grad = leaf.grad_buffer();
+  const Tensor& grad = leaf.gradient.buffer();
   const Tensor incoming =
       (kernels::compute_dtype(gradient.dtype()) == grad.dtype() ? gradient : gradient.to(grad.dtype()))
           .contiguous();
@@ -25,9 +24,10 @@ void GradientWriter::add(Leaf& leaf, const Tensor& gradient) {
                                  .numel = grad.numel(),
                                  .scale = data<float>(divisor),
                                  .weight = data<double>(weight_),
-                                 .overwrite = !leaf.has_grad};
-  const bool waits = leaf.device.is_cuda() && grad.dtype() == DType::F32 &&
-                     call.numel <= kMostElementsToWait && (!scale_ || divisor.is_same(scale_->scale));
+                                 .overwrite = !leaf.has_grad()};
+  // A copy of the scale on another device would not outlive this call.
+  const bool waits =
+      kernels::AccumulateMany::suits(call, leaf.device) && (!scale_ || divisor.is_same(scale_->scale));
   if (call.numel > 0 && waits) {
     const bool has_room = waiting_.size() < kernels::AccumulateMany::kMaxItems;
     if (!has_room || (!gradients_.empty() && gradients_.front().device() != leaf.device)) flush();
@@ -36,8 +36,8 @@ void GradientWriter::add(Leaf& leaf, const Tensor& gradient) {
   } else if (call.numel > 0) {
     kernels::dispatch(kAccumulate, leaf.device, call);
   }
-  leaf.note_contribution(weight_.defined());
-  if (scale_ && std::ranges::find(leaf.scales, scale_) == leaf.scales.end()) leaf.scales.push_back(scale_);
+  leaf.gradient.note_contribution(weight_.defined());
+  if (scale_) leaf.gradient.note_scale(scale_);
 }
 
 void GradientWriter::flush() {
@@ -49,7 +49,8 @@ void GradientWriter::flush() {
 }
 
 void GradientWriter::flush(const Leaf& leaf) {
-  if (std::ranges::find(waiting_, data(leaf.grad), &kernels::Accumulate::grad) != waiting_.end()) flush();
+  if (std::ranges::find(waiting_, data(leaf.gradient.values()), &kernels::Accumulate::grad) != waiting_.end())
+    flush();
 }
 
 }  // namespace lockstep::detail

@@ -5,11 +5,11 @@
 
 namespace lockstep::detail {
 
-/// Adds one backward's gradients to their leaves. On a GPU a small one takes less time than its launch, so
-/// those wait here and go together.
+/// Adds one backward's gradients to their leaves. The one kernel that does so also divides by the loss scale
+/// and multiplies by the weight. Where small ones can share a launch, they wait here and go together.
 class GradientWriter {
  public:
-  /// Both are optional; a weight must have been through `add_weight`.
+  /// Both are optional; a weight must have been applied by a `WeightUpdate`.
   GradientWriter(std::shared_ptr<LossScale> scale, Tensor weight)
       : scale_(std::move(scale)), weight_(std::move(weight)) {}
 

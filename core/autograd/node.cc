@@ -3,7 +3,7 @@
 
 #include <lockstep/core/autograd/anomaly.h>
 #include <lockstep/core/autograd/node.h>
-#include <lockstep/core/recompute/checkpointed_call.h>
+#include <lockstep/core/tensor/op_observer.h>
 #include <lockstep/kernels/runtime/fail.h>
 
 namespace lockstep::detail {
@@ -27,6 +27,13 @@ void delete_without_recursion(OpNode* node) {
     delete next;
   }
   queue = nullptr;
+}
+
+std::shared_ptr<OpNode> make_node(const char* op, const Tensor& output) {
+  static std::atomic<uint64_t> next_sequence = 1;
+  std::shared_ptr<OpNode> node(new OpNode(op, output), delete_without_recursion);
+  node->sequence = next_sequence.fetch_add(1, std::memory_order_relaxed);
+  return node;
 }
 
 }  // namespace
@@ -59,7 +66,8 @@ bool OpNode::drop_saved() {
     const Tensor& tensor = entry.value.tensor();
     if (!tensor.defined() || entry.dropped()) continue;
     const std::shared_ptr<Node>& source = tensor.impl().node;
-    // A leaf lives on anyway, and what has changed stays so that `check` refuses it.
+    // Dropping a leaf would free nothing. A tensor that was written since is kept too, so that `check` can
+    // refuse it.
     if ((source && source->kind == Kind::Leaf) || version(tensor) != entry.version) continue;
     auto hollow = std::make_shared<TensorImpl>();
     hollow->node = source;
@@ -90,9 +98,7 @@ bool should_record(const char* op, const Tensor& output, std::span<const TensorO
 
 OpNode& attach(const char* op, const Tensor& output, std::span<const TensorOrScalar> inputs,
                std::span<const Saved> saved, BackwardFunction backward) {
-  static std::atomic<uint64_t> next_sequence = 1;
-  const std::shared_ptr<OpNode> node(new OpNode(op, output), delete_without_recursion);
-  node->sequence = next_sequence.fetch_add(1, std::memory_order_relaxed);
+  const std::shared_ptr<OpNode> node = make_node(op, output);
   node->backward = std::move(backward);
 
   uint32_t differentiable = 0;
@@ -114,6 +120,30 @@ OpNode& attach(const char* op, const Tensor& output, std::span<const TensorOrSca
   if (current_observer != nullptr) current_observer->note_op(node, inputs);
   output.impl().node = node;
   return *node;
+}
+
+Tensor record_same_elements(const char* op, Tensor output, const Tensor& x) {
+  const TensorOrScalar input[] = {x};
+  if (!should_record(op, output, input)) return output;
+  attach(op, output, input, {}, [](GradContext& ctx) {
+    ctx.give(0,
+             ctx.grad().shape() == ctx.input_shape(0) ? ctx.grad() : ctx.grad().reshape(ctx.input_shape(0)));
+  }).keeps_elements = true;
+  return output;
+}
+
+void record_outputs(const char* op, std::span<const Tensor> outputs, const Tensor& x,
+                    BackwardFunction backward) {
+  const TensorOrScalar input[] = {x};
+  if (outputs.empty() || !should_record(op, outputs.front(), input)) return;
+  const std::shared_ptr<OpNode> node =
+      attach(op, outputs.front(), input, {}, std::move(backward)).shared_from_this();
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    std::shared_ptr<OpNode> result = make_node(op, outputs[i]);
+    result->inputs = {node};
+    result->output_index = static_cast<int>(i);
+    outputs[i].impl().node = std::move(result);
+  }
 }
 
 }  // namespace lockstep::detail

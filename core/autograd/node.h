@@ -1,6 +1,18 @@
 #pragma once
 
 // The autograd graph, and how an op adds itself to it.
+//
+// A tensor that requires a gradient points to a node, and an op's node points to the nodes of its inputs.
+// Nothing points the other way, so a graph lives exactly as long as some result of it. An op ends with
+// `record`:
+//
+//   return record("exp", y, {x}, {y}, [](GradContext& ctx) { ctx.give(0, ctx.grad() * ctx.saved(0)); });
+//
+// That names the op, its result, its inputs, what its gradient needs, and the gradient itself in ordinary
+// ops. Under `create_graph` those are recorded in turn, which gives the second derivative.
+//
+// An op with several results is one node too. Each result has a small node of its own, which only passes its
+// gradient on, so the op's gradient function runs once and sees them all.
 
 #include <functional>
 #include <span>
@@ -13,9 +25,9 @@ namespace lockstep::detail {
 /// Stands for one tensor in the graph, and describes the gradient that it takes.
 struct Node {
   enum class Kind {
-    Op,
-    Leaf,
-    Barrier,  ///< a result of `grad` without `create_graph`
+    Op,       ///< an `OpNode`
+    Leaf,     ///< a `Leaf`
+    Barrier,  ///< a result of `grad` without `create_graph`, which it is an error to differentiate
   };
 
   Node(Kind node_kind, const Tensor& tensor)
@@ -49,8 +61,19 @@ struct Saved {
   bool released = false;
 };
 
+/// Gives saved tensors back after an activation checkpoint has dropped them; see recompute/.
+class Recomputable {
+ public:
+  /// Refuses what would stop `restore`, as far as that is known without running the function.
+  virtual void check() const = 0;
+  /// Calls the function again, and hands their saved tensors back to the nodes that are `due`.
+  virtual void restore() = 0;
+
+ protected:
+  ~Recomputable() = default;
+};
+
 class GradContext;
-class CheckpointedCall;
 /// Must hold no tensors: those belong in `Saved`, where they are checked and released.
 using BackwardFunction = std::function<void(GradContext&)>;
 
@@ -68,12 +91,17 @@ struct OpNode : Node, std::enable_shared_from_this<OpNode> {
   std::vector<std::shared_ptr<Node>> inputs;  ///< null where no gradient is required
   std::vector<Saved> saved;
   BackwardFunction backward;
-  std::shared_ptr<CheckpointedCall> checkpoint;  ///< what recomputes the dropped tensors
-  bool due = false;                              ///< whether a pass is going to need them
-  bool tf32 = thread_modes.tf32;                 ///< the forward's choice, which `backward` runs under
+  std::shared_ptr<Recomputable> checkpoint;  ///< what recomputes the dropped tensors
+  bool due = false;                          ///< whether a backward is going to need them
+  bool tf32 = thread_modes.tf32;             ///< the forward's choice, which `backward` runs under
+  /// It has its one input's elements in their order, as a view or autocast's cast has. `GradContext::deposit`
+  /// reaches through such a node.
+  bool keeps_elements = false;
+  /// For one of several results: which. Then its one input is the op, and it has no `backward`.
+  int output_index = -1;
 };
 
-/// A leaf's gradient buffer, for a kernel that can add to it without a temporary.
+/// The array that collects an input's gradient, for a kernel that can add to it without a temporary.
 struct Deposit {
   const Tensor& buffer;
   bool accumulate;  ///< else it holds nothing yet
@@ -84,36 +112,44 @@ using Depositor = std::function<void(const Deposit&)>;
 /// What an op's gradient function sees. It runs with autocast off, and records only under `create_graph`.
 class GradContext {
  public:
+  /// Whether anything is going to use the gradient of that input.
   virtual bool needs(int input) const = 0;
   /// Hands over an input's gradient. Broadcast dimensions are summed, and dtype and device converted.
   virtual void give(int input, const Tensor& gradient) = 0;
   /// In place of `give`, if it returns true: `write` has been called on the f32 or f64 array that collects
-  /// it.
+  /// the gradient.
   virtual bool deposit(int input, const Depositor& write) = 0;
+  /// In place of `give`, for a gradient that is zero outside a view of the input, which `view_of` takes. It
+  /// costs only the view's size, and is not recorded, so it is not for `create_graph`.
+  virtual void give_to_view(int input, const Tensor& gradient,
+                            const std::function<Tensor(const Tensor&)>& view_of) = 0;
 
-  const Tensor& grad() const { return grad_; }
+  /// The gradient of a result. Among several it is undefined if nothing flowed there.
+  Tensor grad(size_t output) const { return output < grads_.size() ? grads_[output] : Tensor(); }
+  const Tensor& grad() const { return grads_.front(); }
   const Shape& input_shape(int input) const { return node_.inputs[input]->shape; }
+  /// What the op has saved, in the order of `record`.
   TensorOrScalar operand(int index) const;
   Tensor saved(int index) const { return operand(index).tensor(); }
 
  protected:
-  GradContext(OpNode& node, Tensor grad) : node_(node), grad_(std::move(grad)) {}
+  GradContext(OpNode& node, std::span<const Tensor> grads) : node_(node), grads_(grads) {}
   ~GradContext() = default;
   const OpNode& node() const { return node_; }
 
  private:
   OpNode& node_;
-  Tensor grad_;
+  std::span<const Tensor> grads_;
 };
-
-using Operands = std::initializer_list<TensorOrScalar>;
 
 /// `tensor`, or a copy if it is a gradient buffer, for a pass that may write that buffer before reading this.
 inline Tensor safe_from_accumulation(const Tensor& tensor) {
   return tensor.impl().storage->is_gradient ? tensor.clone() : tensor;
 }
 
-/// Every op's result passes here, where checkpoints and `DetectAnomaly` see it.
+// The two halves of `record`, for an op with a list of inputs. Checkpoints and `DetectAnomaly` see every op's
+// result in the first.
+
 bool should_record(const char* op, const Tensor& output, std::span<const TensorOrScalar> inputs);
 OpNode& attach(const char* op, const Tensor& output, std::span<const TensorOrScalar> inputs,
                std::span<const Saved> saved, BackwardFunction backward);
@@ -125,5 +161,12 @@ Tensor record(const char* op, Tensor output, Operands inputs, std::initializer_l
   if (should_record(op, output, inputs)) attach(op, output, inputs, saved, std::move(backward));
   return output;
 }
+
+/// `record` for an op that keeps the elements of `x` in their order.
+Tensor record_same_elements(const char* op, Tensor output, const Tensor& x);
+
+/// `record` for several results of one input. The op saves nothing.
+void record_outputs(const char* op, std::span<const Tensor> outputs, const Tensor& x,
+                    BackwardFunction backward);
 
 }  // namespace lockstep::detail

@@ -3,10 +3,12 @@
 #include <span>
 
 #include <lockstep/core/tensor.h>
+#include <lockstep/kernels/runtime/capture.h>
 
 namespace lockstep::detail {
 
 struct Leaf;
+class WeightUpdate;
 
 /// Keeps gradients equal across ranks. Leaves point to it, which is how backward and `optim/` work with
 /// `dist/` without including it.
@@ -15,7 +17,7 @@ class Reducer {
   struct BackwardPlan {
     std::span<Leaf* const> targets;  ///< the leaves that it will reach on this rank
     std::span<const Tensor> inputs;  ///< what it was narrowed to, if anything
-    bool weighted = false;
+    const WeightUpdate& weights;     ///< not applied yet
     bool sync = false;
   };
 
@@ -30,6 +32,7 @@ class Reducer {
 
   // A backward calls these in order. With `sync`, the first and the last are collective.
 
+  /// Before the backward has changed anything, so that a refusal leaves all as it was.
   virtual void begin_backward(const BackwardPlan& plan, const std::shared_ptr<class LossScale>& scale) = 0;
   /// The leaf has had its last contribution.
   virtual void gradient_ready(const Leaf& leaf) = 0;
@@ -46,11 +49,11 @@ class Reducer {
   virtual std::vector<std::string> agree(const std::string& action, const std::string& payload) = 0;
 };
 
-/// The reducer of those leaves that have one, or null. Two different ones are an error.
-Reducer* reducer_of(const char* op, std::span<Leaf* const> leaves);
-
 /// Goes before anything collective.
-void refuse_ranks_in_capture(const char* op);
+inline void refuse_ranks_in_capture(const char* op) {
+  if (kernels::current_capture == nullptr) return;
+  fail(op, ": a CudaGraph cannot be captured with several ranks; call the function directly there");
+}
 
 /// The reducer that this thread attached to last. It serves a sync backward that reaches no covered leaf
 /// on this rank, since on others it may.

@@ -4,10 +4,15 @@
 namespace lockstep::detail {
 namespace {
 
+/// The graph holds the kernels for the parameters that were trainable, and overwrites gradients that were
+/// empty. So a replay needs the same trainable ones, and all gradients empty before and after.
 class LeafHook final : public ReplayHook {
  public:
   explicit LeafHook(Leaf& leaf)
-      : leaf_(leaf), required_grad_(leaf.requires_grad), was_frozen_(leaf.frozen), had_grad_(leaf.has_grad) {}
+      : leaf_(leaf),
+        required_grad_(leaf.requires_grad),
+        was_frozen_(leaf.frozen),
+        had_grad_(leaf.has_grad()) {}
 
   void note(LeafUse use) {
     is_new_ = is_new_ || use == LeafUse::Created;
@@ -20,7 +25,7 @@ class LeafHook final : public ReplayHook {
   }
 
   std::string left_open() const override {
-    if (!uses_grad_ || !leaf_.has_grad) return {};
+    if (!uses_grad_ || !leaf_.has_grad()) return {};
     return leaf_.describe("a tensor") + " still holds a gradient; end the function with zero_grad()";
   }
 
@@ -28,7 +33,7 @@ class LeafHook final : public ReplayHook {
     if (is_new_) return {};
     if (leaf_.requires_grad != required_grad_ || leaf_.frozen != was_frozen_)
       return leaf_.describe("a tensor") + " was frozen or unfrozen";
-    if (uses_grad_ && (had_grad_ || leaf_.has_grad))
+    if (uses_grad_ && (had_grad_ || leaf_.has_grad()))
       return leaf_.describe("a tensor") + " held a gradient before the call";
     if (uses_grad_ && leaf_.reducer != nullptr) return leaf_.describe("a tensor") + " is on several ranks";
     return {};
@@ -43,7 +48,8 @@ class LeafHook final : public ReplayHook {
   bool uses_grad_ = false;
 };
 
-/// The graph casts the parameter only where its copy was stale during the capture.
+/// If the copy was current during the capture, the graph holds no cast. So when the user has written the
+/// parameter since, the copy has to be cast before the replay.
 class HalfCopyHook final : public ReplayHook {
  public:
   explicit HalfCopyHook(const Tensor& parameter)
@@ -56,34 +62,34 @@ class HalfCopyHook final : public ReplayHook {
   }
 
   void finish() override { ends_current_ = is_current(); }
-  void undo() override { leaf_.copy = {}; }
+  void undo() override { leaf_.half_copy.drop(); }
 
   std::string change() const override {
-    const bool same = leaf_.copy.defined() ? copy_.lock() == storage_of_copy() : !starts_current_;
+    const bool same =
+        leaf_.half_copy.values().defined() ? copy_.lock() == storage_of_copy() : !starts_current_;
     return same ? "" : "the 16-bit copy of " + leaf_.describe("a tensor") + " was made anew";
   }
 
   void before_replay() override {
-    const std::lock_guard lock(leaf_.copy_mutex);
     if (!starts_current_ || is_current()) return;
     const Tensor parameter(std::make_shared<TensorImpl>(layout_));
     parameter.impl().storage = storage_.lock();
-    refresh_copy(leaf_, parameter);
+    leaf_.half_copy.get(parameter, leaf_.half_copy.values().dtype());
   }
 
   void after_replay() override {
-    const std::lock_guard lock(leaf_.copy_mutex);
-    if (ends_current_) leaf_.copy_version = storage_.lock()->version;
+    if (ends_current_) leaf_.half_copy.mark_current(storage_.lock()->version);
   }
 
  private:
   std::shared_ptr<Storage> storage_of_copy() const {
-    return leaf_.copy.defined() ? leaf_.copy.impl().storage : nullptr;
+    const Tensor& copy = leaf_.half_copy.values();
+    return copy.defined() ? copy.impl().storage : nullptr;
   }
 
   bool is_current() const {
     const std::shared_ptr<Storage> storage = storage_.lock();
-    return storage && leaf_.copy.defined() && leaf_.copy_version == storage->version;
+    return storage && leaf_.half_copy.is_current(storage->version);
   }
 
   Leaf& leaf_;
@@ -119,17 +125,17 @@ class LossScaleHook final : public ReplayHook {
 
 }  // namespace
 
-void record_leaf(CapturedStep& step, Leaf& leaf, LeafUse use) {
+void hook_leaf(CapturedStep& step, Leaf& leaf, LeafUse use) {
   step.hook<LeafHook>(leaf.hook_owner, leaf).note(use);
 }
 
-void record_copy(CapturedStep& step, const Tensor& parameter) {
+void hook_copy(CapturedStep& step, const Tensor& parameter) {
   Leaf& leaf = *leaf_of(parameter);
   if (step.hook<LeafHook>(leaf.hook_owner, leaf).is_new()) return;
   note_use(parameter.impl());
   step.hook<HalfCopyHook>(leaf.hook_owner, parameter);
 }
 
-void record_scale(CapturedStep& step, LossScale& scale) { step.hook<LossScaleHook>(scale.hook_owner, scale); }
+void hook_scale(CapturedStep& step, LossScale& scale) { step.hook<LossScaleHook>(scale.hook_owner, scale); }
 
 }  // namespace lockstep::detail

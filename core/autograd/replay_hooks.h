@@ -13,24 +13,24 @@ enum class LeafUse {
   Gradient,
 };
 
-void record_leaf(CapturedStep& step, Leaf& leaf, LeafUse use);
-void record_copy(CapturedStep& step, const Tensor& parameter);
-void record_scale(CapturedStep& step, LossScale& scale);
+void hook_leaf(CapturedStep& step, Leaf& leaf, LeafUse use);
+void hook_copy(CapturedStep& step, const Tensor& parameter);
+void hook_scale(CapturedStep& step, LossScale& scale);
 
 inline void note_leaf(Leaf& leaf, LeafUse use) {
   if (step_in_capture != nullptr) [[unlikely]]
-    record_leaf(*step_in_capture, leaf, use);
+    hook_leaf(*step_in_capture, leaf, use);
 }
 
 /// The 16-bit copy of a leaf.
 inline void note_copy(const Tensor& parameter) {
   if (step_in_capture != nullptr) [[unlikely]]
-    record_copy(*step_in_capture, parameter);
+    hook_copy(*step_in_capture, parameter);
 }
 
 inline void note_scale(LossScale& scale) {
   if (step_in_capture != nullptr) [[unlikely]]
-    record_scale(*step_in_capture, scale);
+    hook_scale(*step_in_capture, scale);
 }
 
 }  // namespace lockstep::detail

@@ -106,7 +106,7 @@ std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
   }
   if (tensor.numel() == 0 || tensor.numel() > kMostPrinted) text += concat(", shape=", tensor.shape());
   if (tensor.dtype() != DType::F32) text += concat(", dtype=", tensor.dtype());
-  if (tensor.device().is_cuda()) text += concat(", device=", tensor.device());
+  if (tensor.device() != Device()) text += concat(", device=", tensor.device());
   if (tensor.requires_grad()) text += ", requires_grad=true";
   return out << text << ')';
 }

@@ -7,7 +7,6 @@
 #include <lockstep/core/debug/timeline.h>
 #include <lockstep/core/io/atomic_file.h>
 #include <lockstep/core/profiler.h>
-#include <lockstep/kernels/runtime/config.h>
 #include <lockstep/kernels/runtime/fail.h>
 
 namespace lockstep {

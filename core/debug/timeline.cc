@@ -3,7 +3,6 @@
 
 #include <lockstep/core/debug/timeline.h>
 #include <lockstep/kernels/runtime/capture.h>
-#include <lockstep/kernels/runtime/config.h>
 #include <lockstep/kernels/runtime/fail.h>
 
 namespace lockstep::detail {
@@ -17,11 +16,6 @@ constexpr size_t kUnresolved = 1024;
 
 double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
-std::unique_ptr<kernels::DeviceMark> mark(Device device) {
-  if constexpr (kernels::kWithCuda) return kernels::cuda::mark(device);
-  return nullptr;
 }
 
 }  // namespace
@@ -56,12 +50,13 @@ OpProfile& Timeline::row_for(OpProfile& kernel) {
 
 Timeline::Mark Timeline::begin_on(Device device) {
   if (!origins_.contains(device.index())) {
-    Mark first = mark(device);
+    Mark first = kernels::mark(device);
+    if (!first) return nullptr;
     first->seconds_since(*first);  // waits, so that the two clocks are read together
     origins_[device.index()] = {std::move(first), now()};
   }
   while (on_device_.size() > kUnresolved && on_device_.front().end->reached()) resolve_oldest();
-  return mark(device);
+  return kernels::mark(device);
 }
 
 uint64_t Timeline::open(SpanKind kind, const char* name, Device device) {
@@ -72,8 +67,8 @@ uint64_t Timeline::open(SpanKind kind, const char* name, Device device) {
                    .event = {.named = &named, .kind = kind},
                    .row = kind == SpanKind::Kernel ? &row_for(named) : &named,
                    .device = device,
-                   .begin = device.is_cuda() ? begin_on(device) : nullptr});
-  if constexpr (kernels::kWithCuda) kernels::cuda::push_range(named.name.c_str());
+                   .begin = begin_on(device)});
+  kernels::push_range(named.name.c_str());
   open_.back().event.start = now();
   return spans;
 }
@@ -90,7 +85,7 @@ void Timeline::count_fallback(const char* what) {
 
 void Timeline::close_innermost() noexcept {
   const double end = now();
-  if constexpr (kernels::kWithCuda) kernels::cuda::pop_range();
+  kernels::pop_range();
   Span span = std::move(open_.back());
   open_.pop_back();
   span.event.seconds = end - span.event.start;
@@ -101,7 +96,7 @@ void Timeline::close_innermost() noexcept {
   try {
     keep(span.event);
     if (!span.begin) return;
-    span.end = mark(span.device);
+    span.end = kernels::mark(span.device);
     on_device_.push_back(std::move(span));
   } catch (const std::exception&) {
     ++left_out_;  // the device is broken or memory has run out, which the next op will report

@@ -1,18 +1,29 @@
-// Each first derivative is one fused kernel. Under `create_graph` it is plain ops instead, which can be
-// differentiated again.
-
 #include <numbers>
 
 #include <lockstep/core/activations.h>
-#include <lockstep/core/autograd.h>
 #include <lockstep/core/elementwise.h>
+#include <lockstep/core/ops/fused.h>
 #include <lockstep/core/ops/math.h>
 #include <lockstep/core/tensor/checks.h>
+#include <lockstep/kernels/calls/map.h>
 
 namespace lockstep {
 
 using namespace detail;
 using Ref = const Tensor&;
+
+namespace {
+
+/// Applies F. Its gradient is the one formula `Fused`, of which `plain` is the equivalent.
+template <class F, class Fused>
+Tensor activation(const char* op, Ref x, From from, Tensor (*plain)(Ref, Ref)) {
+  return unary<F>(op, x, from, [op, plain](Ref g, Ref value) {
+    return fused_or_plain<kernels::Map>(
+        g.device(), [&] { return map<Fused>(op, {g, value}); }, [&] { return plain(g, value); });
+  });
+}
+
+}  // namespace
 
 Tensor relu(Ref x) {
   return unary<formula::Relu>("relu", x, From::Output, [](Ref g, Ref y) { return gated(g, y, 0); });
@@ -29,39 +40,34 @@ Tensor leaky_relu(Ref x, double negative_slope) {
 
 Tensor gelu(Ref x, const GeluOptions& options) {
   if (options.approximate == GeluApproximation::Tanh) {
-    return unary<formula::GeluTanh>("gelu", x, From::Input, [](Ref g, Ref in) {
-      if (!is_grad_enabled()) return map<formula::GeluTanhGrad>("gelu", {g, in});
+    return activation<formula::GeluTanh, formula::GeluTanhGrad>("gelu", x, From::Input, [](Ref g, Ref in) {
       const Tensor wide = widened("gelu", in);  // the cube overflows fp16
       const Tensor cubic = formula::GeluTanh::kCubic * square(wide);
       const Tensor s = sigmoid(wide * (formula::GeluTanh::kLinear + cubic));
       return g * s * (1 + wide * (1 - s) * (formula::GeluTanh::kLinear + 3 * cubic));
     });
   }
-  return unary<formula::Gelu>("gelu", x, From::Input, [](Ref g, Ref in) {
-    if (!is_grad_enabled()) return map<formula::GeluGrad>("gelu", {g, in});
+  return activation<formula::Gelu, formula::GeluGrad>("gelu", x, From::Input, [](Ref g, Ref in) {
     const Tensor density = exp(-0.5 * square(in)) * (std::numbers::inv_sqrtpi / std::numbers::sqrt2);
     return g * (0.5 * (1 + erf(in / std::numbers::sqrt2)) + in * density);
   });
 }
 
 Tensor silu(Ref x) {
-  return unary<formula::Silu>("silu", x, From::Input, [](Ref g, Ref in) {
-    if (!is_grad_enabled()) return map<formula::SiluGrad>("silu", {g, in});
+  return activation<formula::Silu, formula::SiluGrad>("silu", x, From::Input, [](Ref g, Ref in) {
     const Tensor s = sigmoid(in);
     return g * s * (1 + in * (1 - s));
   });
 }
 
 Tensor sigmoid(Ref x) {
-  return unary<formula::Sigmoid>("sigmoid", x, From::Output, [](Ref g, Ref y) {
-    return is_grad_enabled() ? g * y * (1 - y) : map<formula::SigmoidGrad>("sigmoid", {g, y});
-  });
+  return activation<formula::Sigmoid, formula::SigmoidGrad>("sigmoid", x, From::Output,
+                                                            [](Ref g, Ref y) { return g * y * (1 - y); });
 }
 
 Tensor tanh(Ref x) {
-  return unary<formula::Tanh>("tanh", x, From::Output, [](Ref g, Ref y) {
-    return is_grad_enabled() ? g * (1 - square(y)) : map<formula::TanhGrad>("tanh", {g, y});
-  });
+  return activation<formula::Tanh, formula::TanhGrad>("tanh", x, From::Output,
+                                                      [](Ref g, Ref y) { return g * (1 - square(y)); });
 }
 
 Tensor softplus(Ref x) {

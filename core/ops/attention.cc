@@ -6,6 +6,7 @@
 #include <lockstep/core/attention.h>
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/ops/attention.h>
+#include <lockstep/core/ops/fused.h>
 #include <lockstep/core/ops/math.h>
 #include <lockstep/core/ops/matmul.h>
 #include <lockstep/core/ops/random.h>
@@ -99,7 +100,8 @@ Tensor attention_weights(const char* op, const Tensor& scores, const AttentionOp
   }
   const auto recorded = [&](const Tensor& output) {
     return record(op, output, {scores, options.bias, additive}, {weights, output}, [scale](GradContext& ctx) {
-      (thread_modes.grad ? plain_backward : fused_backward)(ctx, scale);
+      fused_or_plain<kernels::AttentionSoftmaxGrad>(ctx.grad().device(), fused_backward, plain_backward, ctx,
+                                                    scale);
     });
   };
   // With dropout, only a higher derivative goes through the weights' own node.

@@ -1,9 +1,7 @@
 #include <lockstep/core/autograd/leaf.h>
-#include <lockstep/core/autograd/replay_hooks.h>
-#include <lockstep/core/autograd/same_elements.h>
 #include <lockstep/core/ops/autocast.h>
-#include <lockstep/core/recompute/call_observer.h>
 #include <lockstep/core/tensor/map.h>
+#include <lockstep/core/tensor/op_observer.h>
 
 namespace lockstep::detail {
 namespace {
@@ -37,30 +35,15 @@ Tensor narrow_values(const Tensor& x, DType target) {
 
 }  // namespace
 
-void refresh_copy(Leaf& leaf, const Tensor& x) {
-  copy_into(leaf.copy, x, "autocast");
-  ++version(leaf.copy);
-  leaf.copy_version = version(x);
-}
-
 Tensor autocast_narrow(const Tensor& x) {
   const DType target = thread_modes.autocast;
   if (target == DType::F32 || !x.defined() || kernels::compute_dtype(x.dtype()) != DType::F32 ||
       x.dtype() == target)
     return x;
   Leaf* leaf = leaf_of(x);
-  if (leaf == nullptr) return record("autocast", narrow_values(x, target), {x}, {}, pass_same_elements);
-
-  const std::lock_guard lock(leaf->copy_mutex);
-  note_copy(x);
-  const bool fresh = !leaf->copy.defined() || leaf->copy.dtype() != target;
-  if (fresh) {
-    leaf->copy = allocate("autocast", x.shape(), target, x.device());
-    leaf->copy.impl().storage->epoch = UINT64_MAX;  // a checkpoint watches the parameter instead
-  }
-  if (fresh || leaf->copy_version != version(x)) refresh_copy(*leaf, x);
-  // Each use gets a node of its own, so that the gradients of several uses are summed in fp32.
-  return record("autocast", leaf->copy.detach(), {x}, {}, pass_same_elements);
+  // Each use of a parameter gets a node of its own, so that the gradients of several uses are summed in fp32.
+  return record_same_elements("autocast",
+                              leaf != nullptr ? leaf->half_copy.get(x, target) : narrow_values(x, target), x);
 }
 
 }  // namespace lockstep::detail

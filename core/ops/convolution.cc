@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 
+#include <lockstep/core/autograd/node.h>
 #include <lockstep/core/convolution.h>
 #include <lockstep/core/ops/autocast.h>
 #include <lockstep/core/ops/sliding_windows.h>

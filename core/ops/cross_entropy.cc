@@ -1,7 +1,7 @@
 #include <lockstep/core/creation.h>
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/ops/cross_entropy.h>
-#include <lockstep/core/ops/indexing.h>
+#include <lockstep/core/ops/fused.h>
 #include <lockstep/core/ops/math.h>
 #include <lockstep/core/softmax.h>
 #include <lockstep/core/tensor/checks.h>
@@ -110,9 +110,10 @@ ItemLosses item_cross_entropy(const Tensor& logits, const Tensor& target, const 
   call.losses = data(result.losses);
   call.label_weights = data(result.label_weights);
   kernels::dispatch(kOp, logits.device(), call);
-  raise_known_fault(logits.device());
+  kernels::raise_known_fault(logits.device());
   record(kOp, result.losses, {logits}, {logits, target, weight, statistics}, [settings](GradContext& ctx) {
-    ctx.give(0, classes_second((thread_modes.grad ? plain_gradient : fused_gradient)(ctx, settings)));
+    ctx.give(0, classes_second(fused_or_plain<kernels::CrossEntropyGrad>(ctx.grad().device(), fused_gradient,
+                                                                         plain_gradient, ctx, settings)));
   });
   return result;
 }

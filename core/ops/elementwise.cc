@@ -1,11 +1,11 @@
 #include <cmath>
 #include <numbers>
 
+#include <lockstep/core/autograd/sum.h>
 #include <lockstep/core/creation.h>
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/ops/math.h>
 #include <lockstep/core/tensor/checks.h>
-#include <lockstep/core/tensor/reduce.h>
 
 namespace lockstep {
 

@@ -1,8 +1,8 @@
 #include <lockstep/core/autograd/anomaly.h>
 #include <lockstep/core/ops/in_place.h>
-#include <lockstep/core/recompute/call_observer.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/map.h>
+#include <lockstep/core/tensor/op_observer.h>
 
 namespace lockstep {
 

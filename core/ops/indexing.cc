@@ -2,7 +2,6 @@
 // An embedding moves whole rows, so its gradient can sort the indices once for all columns.
 
 #include <algorithm>
-#include <bit>
 
 #include <lockstep/core/autograd/node.h>
 #include <lockstep/core/creation.h>
@@ -33,21 +32,13 @@ kernels::IndexedDim indexed_dim(const char* op, const Tensor& x, int dim) {
           .fault = kernels::runtime(x.device()).fault()};
 }
 
-/// Few lines would leave most of a GPU idle, so there each is shared by threads that own different rows.
-int64_t parts_per_line(Device device, int64_t lines, int64_t rows) {
-  constexpr int64_t kEnoughThreads = 32768;
-  if (device.is_cpu()) return 1;
-  return static_cast<int64_t>(std::bit_floor(
-      static_cast<uint64_t>(std::max<int64_t>(1, std::min(rows / 8, kEnoughThreads / lines)))));
-}
-
 Tensor scatter_add(const char* op, const Shape& shape, int dim, const Tensor& index, const Tensor& source) {
   const Tensor sums =
       zeros(shape, {.dtype = kernels::compute_dtype(source.dtype()), .device = source.device()});
   if (source.numel() > 0) {
     Shape lines = source.shape();
     lines[dim] = 1;
-    const int64_t parts = parts_per_line(source.device(), lines.numel(), shape[dim]);
+    const int64_t parts = kernels::ScatterAdd::parts_per_line(source.device(), lines.numel(), shape[dim]);
     for_each(op, source.device(), lines.numel() * parts,
              kernels::ScatterAdd{.out = data(sums),
                                  .source = data(source),
@@ -59,7 +50,7 @@ Tensor scatter_add(const char* op, const Shape& shape, int dim, const Tensor& in
                                  .source_stride = source.strides()[dim],
                                  .parts = parts,
                                  .lines = {lines, {&index.strides(), &source.strides(), &sums.strides()}}});
-    raise_known_fault(source.device());
+    kernels::raise_known_fault(source.device());
   }
   return record(op, sums, {source}, {index},
                 [op, dim](GradContext& ctx) { ctx.give(0, gather(op, ctx.grad(), dim, ctx.saved(0))); });
@@ -124,7 +115,7 @@ Tensor detail::gather(const char* op, const Tensor& x, int dim, const Tensor& in
                            .element_bytes = element_size(x.dtype()),
                            .dim = indexed_dim(op, x, dim),
                            .walk = {out.shape(), {&indices.strides(), &strides}}});
-  raise_known_fault(x.device());
+  kernels::raise_known_fault(x.device());
   return record(op, out, {x}, {indices}, [op, dim](GradContext& ctx) {
     ctx.give(0, scatter_add(op, ctx.input_shape(0), dim, ctx.saved(0), ctx.grad()));
   });

@@ -1,3 +1,4 @@
+#include <lockstep/core/autograd/node.h>
 #include <lockstep/core/joining.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/map.h>

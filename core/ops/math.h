@@ -2,6 +2,7 @@
 
 // Differentiable elementwise building blocks that are not public.
 
+#include <lockstep/core/autograd/node.h>
 #include <lockstep/core/ops/autocast.h>
 #include <lockstep/core/tensor/map.h>
 
@@ -23,9 +24,8 @@ enum class From { Input, Output };
 enum class Range { Ordinary, Wide };  ///< a `Wide` op gives fp32 under autocast
 
 /// Applies and records F. `gradient(g, value)` gets the incoming gradient, and the input or the output.
-template <class F>
-Tensor unary(const char* op, const Tensor& x, From from, Tensor (*gradient)(const Tensor&, const Tensor&),
-             Range range = Range::Ordinary) {
+template <class F, class Function>
+Tensor unary(const char* op, const Tensor& x, From from, Function gradient, Range range = Range::Ordinary) {
   const Tensor y = map<F>(op, {x}, range == Range::Wide ? autocast_wide(x.dtype()) : x.dtype());
   return record(op, y, {x}, {from == From::Input ? x : y}, [gradient](GradContext& ctx) {
     ctx.give(0, gradient(ctx.grad(), ctx.saved(0).to(ctx.grad().dtype())));

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <lockstep/core/autograd/node.h>
 #include <lockstep/core/matmul.h>
 #include <lockstep/core/ops/autocast.h>
 #include <lockstep/core/ops/matmul.h>
@@ -14,7 +15,7 @@ using namespace detail;
 
 namespace {
 
-/// A [rows, columns] or [batch, rows, columns] tensor, or on the CPU groups of the latter, perhaps standing
+/// A [rows, columns] or [batch, rows, columns] tensor, or groups of the latter, perhaps standing
 /// for its transpose.
 struct Factor {
   Tensor tensor;
@@ -90,7 +91,7 @@ Tensor give_product(GradContext& ctx, int input, const char* op, Factor a, Facto
   Tensor sums;
   const auto write = [&](const Deposit& deposit) {
     const Tensor& out = deposit.buffer;
-    if (with_sums && out.device().is_cuda() && a.tensor.is_contiguous())
+    if (with_sums && kernels::Gemm::gives_row_sums(out.device()) && a.tensor.is_contiguous())
       sums = allocate(op, a.rows(), out.dtype(), out.device());
     kernels::dispatch(op, out.device(),
                       kernels::Gemm{.dtype = a.tensor.dtype(),
@@ -152,9 +153,9 @@ Tensor batched(const Tensor& a, const Tensor& b) {
   return product("matmul", {stacked(a)}, {stacked(b)}).view(join(batch, {a.size(-2), b.size(-1)}));
 }
 
-/// A GPU takes one batch stride, so there an operand is copied if its groups and heads cannot be merged.
+/// Where a product takes no groups, they are merged with the heads, which may copy an operand.
 Tensor head_product(const char* op, const Factor& a, const Factor& b, bool interleaved) {
-  if (a.tensor.device().is_cpu()) return product(op, a, b, {}, interleaved);
+  if (kernels::Gemm::takes_groups(a.tensor.device())) return product(op, a, b, {}, interleaved);
   return product(op, {a.tensor.flatten(0, 1), a.transposed}, {b.tensor.flatten(0, 1), b.transposed})
       .view({a.tensor.size(0), a.tensor.size(1), a.rows(), b.columns()});
 }

@@ -5,6 +5,7 @@
 #include <lockstep/core/creation.h>
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/normalization.h>
+#include <lockstep/core/ops/fused.h>
 #include <lockstep/core/ops/in_place.h>
 #include <lockstep/core/ops/math.h>
 #include <lockstep/core/tensor/checks.h>
@@ -139,7 +140,8 @@ void norm_backward(GradContext& ctx, const char* op, const Norm& norm) {
   }
   if (dx.defined()) {
     ctx.give(kInput, record(op, dx, {x, weight, g}, {x, weight, statistics, g}, [norm](GradContext& second) {
-               (thread_modes.grad ? plain_second_backward : fused_second_backward)(second, norm);
+               fused_or_plain<kernels::NormalizeSecondGrad>(second.grad().device(), fused_second_backward,
+                                                            plain_second_backward, second, norm);
              }));
   }
   if (affine && thread_modes.grad) {

@@ -6,10 +6,10 @@
 #include <lockstep/core/ops/in_place.h>
 #include <lockstep/core/ops/random.h>
 #include <lockstep/core/random.h>
-#include <lockstep/core/recompute/call_observer.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/for_each.h>
 #include <lockstep/core/tensor/map.h>
+#include <lockstep/core/tensor/op_observer.h>
 #include <lockstep/kernels/calls/dropout.h>
 #include <lockstep/kernels/calls/random.h>
 

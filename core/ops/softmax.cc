@@ -1,6 +1,7 @@
 #include <lockstep/core/autograd/node.h>
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/ops/autocast.h>
+#include <lockstep/core/ops/fused.h>
 #include <lockstep/core/softmax.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/kernels/calls/softmax.h>
@@ -44,7 +45,8 @@ Tensor along(const char* op, const Tensor& input, int dim, bool log) {
   call.x = data(x);
   kernels::dispatch(op, x.device(), call);
   return record(op, y, {x}, {y}, [log](GradContext& ctx) {
-    ctx.give(0, (thread_modes.grad ? plain_gradient : fused_gradient)(ctx.grad(), ctx.saved(0), log));
+    ctx.give(0, fused_or_plain<kernels::SoftmaxGrad>(ctx.grad().device(), fused_gradient, plain_gradient,
+                                                     ctx.grad(), ctx.saved(0), log));
   });
 }
 

@@ -1,7 +1,8 @@
 #include <algorithm>
 
-#include <lockstep/core/autograd/same_elements.h>
+#include <lockstep/core/autograd/node.h>
 #include <lockstep/core/creation.h>
+#include <lockstep/core/joining.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/map.h>
 #include <lockstep/kernels/math/walk.h>
@@ -46,7 +47,7 @@ std::optional<Shape> view_strides(const Tensor& x, const Shape& shape) {
 }
 
 Tensor reshaped(const Tensor& x, const Shape& shape, const Shape& strides) {
-  return record("view", make_view(x, shape, strides), {x}, {}, pass_same_elements);
+  return record_same_elements("view", make_view(x, shape, strides), x);
 }
 
 struct Range {
@@ -73,9 +74,42 @@ Tensor embedded(const Tensor& x, const Shape& shape, const Range& range) {
   return record("slice", out, {x}, {}, [range](GradContext& ctx) { ctx.give(0, sliced(ctx.grad(), range)); });
 }
 
+/// The slices of one tensor add their gradients to one array, so a loop over x[t] has a linear backward.
 Tensor sliced(const Tensor& x, const Range& range) {
-  return record("slice", range.of(x), {x}, {},
-                [range](GradContext& ctx) { ctx.give(0, embedded(ctx.grad(), ctx.input_shape(0), range)); });
+  return record("slice", range.of(x), {x}, {}, [range](GradContext& ctx) {
+    if (thread_modes.grad) return ctx.give(0, embedded(ctx.grad(), ctx.input_shape(0), range));
+    ctx.give_to_view(0, ctx.grad(), [&](const Tensor& whole) { return range.of(whole); });
+  });
+}
+
+/// Cuts `dim` into `count` pieces of `length`, of which the last may be shorter. With `drop_dim`, they lose
+/// it.
+std::vector<Tensor> pieces(const char* op, const Tensor& x, int dim, int64_t count, int64_t length,
+                           bool drop_dim) {
+  const auto range = [=, size = x.shape()[dim]](int64_t i) {
+    return Range{dim, i * length, std::min(length, size - i * length), 1};
+  };
+  const auto without_dim = [dim](const Shape& all) {
+    return join(part(all, 0, dim), part(all, dim + 1, all.size()));
+  };
+  std::vector<Tensor> outputs;
+  for (int64_t i = 0; i < count; ++i) {
+    const Tensor piece = range(i).of(x);
+    outputs.push_back(drop_dim ? make_view(piece, without_dim(piece.shape()), without_dim(piece.strides()))
+                               : piece);
+  }
+  record_outputs(op, outputs, x,
+                 [=, zero = TensorOptions{.dtype = x.dtype(), .device = x.device()}](GradContext& ctx) {
+                   std::vector<Tensor> gradients;
+                   Shape shape = ctx.input_shape(0);
+                   for (int64_t i = 0; i < count; ++i) {
+                     shape[dim] = range(i).count;
+                     const Tensor g = ctx.grad(i);
+                     gradients.push_back(!g.defined() ? zeros(shape, zero) : drop_dim ? g.unsqueeze(dim) : g);
+                   }
+                   ctx.give(0, cat(gradients, dim));
+                 });
+  return outputs;
 }
 
 int existing_dim(const char* op, const Tensor& x, int dim) {
@@ -182,14 +216,12 @@ Tensor Tensor::select(int dim, int64_t index) const {
 std::vector<Tensor> Tensor::split(int64_t split_size, int dim) const {
   const int d = existing_dim("split", *this, dim);
   if (split_size < 1) fail("split: the size must be positive, got ", split_size);
-  std::vector<Tensor> parts;
-  int64_t start = 0;
-  do {
-    const int64_t length = std::min(split_size, shape()[d] - start);
-    parts.push_back(sliced(*this, {d, start, length, 1}));
-    start += length;
-  } while (start < shape()[d]);
-  return parts;
+  return pieces("split", *this, d, std::max<int64_t>(shape()[d] - 1, 0) / split_size + 1, split_size, false);
+}
+
+std::vector<Tensor> Tensor::unbind(int dim) const {
+  const int d = existing_dim("unbind", *this, dim);
+  return pieces("unbind", *this, d, shape()[d], 1, true);
 }
 
 std::vector<Tensor> Tensor::chunk(int64_t chunks, int dim) const {

@@ -70,7 +70,7 @@ void ObservedCall::check_reads() const {
 
 CallObserver::CallObserver()
     : previous_(current_observer),
-      outer_(current_observer),
+      outer_(current_call_observer()),
       root_(outer_ != nullptr ? outer_->root_ : this),
       call_{.modes = thread_modes, .first_epoch = begin_epoch()} {
   generator_for(current_generator());

@@ -1,13 +1,20 @@
 #pragma once
 
-// Watching a checkpointed function run, so that it can be repeated and the repetition checked.
+// Activation checkpointing runs a function twice: in the forward, and again in the backward for the tensors
+// that it did not keep. If the second run differed from the first, the gradients would be wrong without a
+// sign. So the first run is observed (which older tensors it reads and at what version, which ops it records,
+// where the random generators stood), and the second starts from the same generators and is checked against
+// that, op by op.
 
 #include <unordered_map>
 
 #include <lockstep/core/autograd/node.h>
 #include <lockstep/core/ops/random.h>
+#include <lockstep/core/tensor/op_observer.h>
 
 namespace lockstep::detail {
+
+class CheckpointedCall;
 
 /// How to repeat a call, and what it did the first time.
 struct ObservedCall {
@@ -43,23 +50,21 @@ struct ObservedCall {
   std::unordered_map<const Storage*, Read> reads = {};
 };
 
-/// While it exists, the thread's ops report to it, and to the tapes of the checkpoints around it.
-class [[nodiscard]] CallObserver {
+/// While it exists, the thread's ops report to it, and to the observers of the checkpoints around it.
+class [[nodiscard]] CallObserver final : public OpObserver {
  public:
   /// For a first call.
   CallObserver();
-  /// For a repetition, which gets the recipe's modes and random numbers, and is hidden from other tapes.
+  /// For a repetition, which gets the first call's random numbers, and is hidden from other observers.
   explicit CallObserver(const ObservedCall& repeated);
   CallObserver(const CallObserver&) = delete;
   CallObserver& operator=(const CallObserver&) = delete;
   ~CallObserver();
 
-  void note_read(const Tensor& tensor, bool recorded = false);
-  void note_op(const std::shared_ptr<OpNode>& node, std::span<const TensorOrScalar> inputs);
-  /// Refuses a write that a repetition would make a second time.
-  void check_write(const char* op, const Tensor& destination) const;
-  /// What to draw from instead of `generator`.
-  std::shared_ptr<GeneratorImpl> generator_for(const std::shared_ptr<GeneratorImpl>& generator);
+  void note_read(const Tensor& tensor, bool recorded) override;
+  void note_op(const std::shared_ptr<OpNode>& node, std::span<const TensorOrScalar> inputs) override;
+  void check_write(const char* op, const Tensor& destination) const override;
+  std::shared_ptr<GeneratorImpl> generator_for(const std::shared_ptr<GeneratorImpl>& generator) override;
   /// After the function has returned.
   ObservedCall finish();
 
@@ -73,24 +78,19 @@ class [[nodiscard]] CallObserver {
   void add_read(const Tensor& tensor, bool recorded);
   void add_op(const OpNode& node, std::span<const TensorOrScalar> inputs);
 
-  CallObserver* previous_;
+  OpObserver* previous_;
   CallObserver* outer_ = nullptr;
-  CallObserver* root_ = this;
+  CallObserver* root_ = this;  ///< the outermost
   ObservedCall call_;
 
   // For a repetition.
   const ObservedCall* repeated_ = nullptr;
-  std::vector<ObservedCall::Draws> stand_ins_;
+  std::vector<ObservedCall::Draws>
+      stand_ins_;  ///< the generators that it draws from instead of the real ones
   std::shared_ptr<GeneratorImpl> previous_generator_;
 };
 
-inline constinit thread_local CallObserver* current_observer = nullptr;
-
-/// Tells a checkpoint what an op reads. What is read under `NoGrad` is bookkeeping, such as running
-/// statistics.
-inline void note_reads(std::span<const TensorOrScalar> operands) {
-  if (current_observer == nullptr || !thread_modes.grad) return;
-  for (const TensorOrScalar& operand : operands) current_observer->note_read(operand.tensor());
-}
+/// The innermost one of this thread, or null. No other class is an `OpObserver`.
+inline CallObserver* current_call_observer() { return static_cast<CallObserver*>(current_observer); }
 
 }  // namespace lockstep::detail

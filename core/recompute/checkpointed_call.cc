@@ -40,7 +40,7 @@ std::shared_ptr<CheckpointedCall> CheckpointedCall::make(CallObserver& observer,
 void CheckpointedCall::check() const { call_ ? call_->check_reads() : outer_->check(); }
 
 void CheckpointedCall::restore() {
-  // The outer segment lets go of `outer_` as it hands over the recipe.
+  // A copy, since restoring the outer call fills `call_` and resets `outer_`.
   if (const std::shared_ptr<CheckpointedCall> outer = outer_) outer->restore();
   const ObservedCall& call = call_.value();
   call.check_reads();

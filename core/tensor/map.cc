@@ -1,6 +1,6 @@
-#include <lockstep/core/recompute/call_observer.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/map.h>
+#include <lockstep/core/tensor/op_observer.h>
 #include <lockstep/kernels/calls/map.h>
 #include <lockstep/kernels/runtime/dispatch.h>
 

@@ -2,7 +2,8 @@
 
 // Running elementwise formulas on tensors. Nothing here is recorded.
 
-#include <lockstep/core/autograd/node.h>
+#include <lockstep/core/tensor/modes.h>
+#include <lockstep/core/tensor/tensor_impl.h>
 #include <lockstep/kernels/math/formulas.h>
 
 namespace lockstep::detail {

@@ -1,8 +1,9 @@
-#include <lockstep/core/autograd/node.h>
 #include <lockstep/core/creation.h>
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/tensor/checks.h>
+#include <lockstep/core/tensor/modes.h>
 #include <lockstep/core/tensor/reduce.h>
+#include <lockstep/core/tensor/tensor_impl.h>
 #include <lockstep/kernels/runtime/dispatch.h>
 
 namespace lockstep::detail {
@@ -72,26 +73,6 @@ Tensor reduce(const char* op, Reduce::Op kind, const Tensor& x, const Axes& axes
     values = std::move(out);
     if (kind == Reduce::Op::SumOfSquares) kind = Reduce::Op::Sum;
   }
-}
-
-Tensor scaled_sum(const char* op, const Tensor& x, const Axes& axes, bool keepdim, DType dtype,
-                  double divisor) {
-  return record(op, reduce(op, Reduce::Op::Sum, x, axes, keepdim, dtype, divisor), {x}, {},
-                [kept = axes.result_shape(true), from = x.dtype(), divisor](GradContext& ctx) {
-                  const Tensor share = divisor == 1 ? ctx.grad() : ctx.grad() / divisor;
-                  ctx.give(0, share.to(from).reshape(kept).expand(ctx.input_shape(0)));
-                });
-}
-
-Tensor sum_to(const Tensor& x, const Shape& shape) {
-  if (x.shape() == shape) return x;
-  Dims dims;
-  const int added = x.dim() - shape.size();
-  for (int d = 0; d < x.dim(); ++d) {
-    if (d < added || shape[d - added] != x.size(d)) dims.push_back(d);
-  }
-  return scaled_sum("sum", x, Axes("sum", x.shape(), dims), false, kernels::compute_dtype(x.dtype()), 1)
-      .view(shape);
 }
 
 }  // namespace lockstep::detail

@@ -27,11 +27,4 @@ class Axes {
 Tensor reduce(const char* op, kernels::Reduce::Op kind, const Tensor& x, const Axes& axes, bool keepdim,
               DType dtype, double divisor = 1);
 
-/// Undoes broadcasting: sums `x` down to `shape`, in fp32 or wider.
-Tensor sum_to(const Tensor& x, const Shape& shape);
-
-/// sum(x) / divisor in `dtype`, recorded.
-Tensor scaled_sum(const char* op, const Tensor& x, const Axes& axes, bool keepdim, DType dtype,
-                  double divisor);
-
 }  // namespace lockstep::detail

@@ -1,5 +1,10 @@
 #pragma once
 
+// What is behind a `Tensor`. A tensor is a handle to a `TensorImpl`, which is a layout over a `Storage`;
+// views share the storage. Every in-place write raises the storage's version, and that is how saved tensors,
+// 16-bit copies and the ranks' checks notice a change. Code that hands a kernel an address to write must
+// raise it too.
+
 #include <atomic>
 
 #include <lockstep/core/tensor.h>
@@ -9,6 +14,8 @@ namespace lockstep::detail {
 
 struct Node;
 class CapturedStep;
+
+using Operands = std::initializer_list<TensorOrScalar>;
 
 /// Only grows. A checkpoint advances it, to tell the tensors that its function makes from older ones.
 inline constinit std::atomic<uint64_t> storage_epoch = 0;
@@ -77,8 +84,5 @@ Tensor borrow(void* address, const Shape& shape, DType dtype, Device device,
 
 /// A view of `x`'s storage that is not recorded. `offset` counts from `x`'s first element.
 Tensor make_view(const Tensor& x, const Shape& shape, const Shape& strides, int64_t offset = 0);
-
-/// Gives every handle of `tensor` a new device and dtype, and moves its gradient along.
-void relocate(const Tensor& tensor, Device device, DType dtype);
 
 }  // namespace lockstep::detail

@@ -10,24 +10,14 @@ namespace {
 
 constexpr int64_t kSliceAlignment = 16;  // elements: a cache line, and whole vector accesses on a GPU
 
-/// The weight total of this rank's backward calls. It also counts those that reached only the leaf's cohort.
-const std::shared_ptr<WeightTotal>& own_tally(const Leaf& leaf) {
-  if (leaf.tally || !leaf.cohort) return leaf.tally;
-  const WeightGroup& cohort = *leaf.cohort;
-  return cohort.open && cohort.tally.use_count() > 1 ? cohort.tally : leaf.tally;
-}
-
-void zero(const Tensor& tensor) {
-  if (tensor.numel() > 0) kernels::runtime(tensor.device()).zero(data(tensor), byte_size(tensor));
-}
-
 }  // namespace
 
 bool Bucket::Slice::is_reduced() const {
-  if (!leaf->reduction) return false;
-  if (!leaf->reduction->weighted) return true;
-  const WeightTotal* tally = own_tally(*leaf).get();
-  return tally == counted && (tally == nullptr || version(tally->total) == counted_version);
+  const Gradient& gradient = leaf->gradient;
+  if (gradient.state() != Gradient::State::Reduced) return false;
+  if (!gradient.is_weighted()) return true;
+  const WeightTotal* total = gradient.own_total().get();
+  return total == counted && (total == nullptr || version(total->sum) == counted_version);
 }
 
 Bucket::Bucket(std::vector<Slice> slices, bool bf16_compression) : slices_(std::move(slices)) {
@@ -40,28 +30,26 @@ Bucket::Bucket(std::vector<Slice> slices, bool bf16_compression) : slices_(std::
   flat_ = allocate("DataParallel", std::max(offsets.back(), kSliceAlignment), dtype, device);
   own_weights_ = allocate("DataParallel", std::ssize(slices_), DType::F64, device);
   total_weights_ = allocate("DataParallel", std::ssize(slices_), DType::F64, device);
-  zero(flat_);
+  kernels::runtime(device).zero(data(flat_), byte_size(flat_));
 
   for (int64_t i = 0; i < std::ssize(slices_); ++i) {
     Slice& slice = slices_[i];
     Leaf& leaf = *slice.leaf;
     slice.grad = borrow(data<char>(flat_) + offsets[i] * element_size(dtype), leaf.shape, dtype, device,
                         flat_.impl().storage);
-    slice.reduction = {.own_weight = own_weights_[i], .total_weight = total_weights_[i]};
-    leaf.localize();
-    if (leaf.has_grad) slice.grad.copy_(leaf.grad);
-    leaf.grad = slice.grad;
-    leaf.grad_buffer();
+    slice.reduction = {.own = own_weights_[i], .total = total_weights_[i]};
+    leaf.gradient.move_into(slice.grad);
   }
 }
 
 bool Bucket::is_intact() const {
   return std::ranges::all_of(slices_, [](const Slice& slice) {
-    return slice.leaf->trainable() && slice.leaf->grad.is_same(slice.grad);
+    return slice.leaf->trainable() && slice.leaf->gradient.values().is_same(slice.grad);
   });
 }
 
-/// Neighbours nearly always share their total, so this is one write per bucket.
+/// Writes this rank's weight for each slice. Neighbours nearly always share their total, so it is one write
+/// for all.
 void Bucket::record_weights() {
   for (size_t begin = 0, end = 0; begin < slices_.size(); begin = end) {
     const Slice& first = slices_[begin];
@@ -71,7 +59,7 @@ void Bucket::record_weights() {
     };
     while (end < slices_.size() && shares_weight(slices_[end])) ++end;
     const Tensor run = own_weights_.slice(0, static_cast<int64_t>(begin), static_cast<int64_t>(end));
-    first.counted != nullptr ? run.copy_(first.counted->total) : run.fill_(first.content == Content::Plain);
+    first.counted != nullptr ? run.copy_(first.counted->sum) : run.fill_(first.content == Content::Plain);
   }
   total_weights_.copy_(own_weights_);
 }
@@ -79,17 +67,14 @@ void Bucket::record_weights() {
 void Bucket::start(Group& group) {
   bool weighted = false;
   for (Slice& slice : slices_) {
-    Leaf& leaf = *slice.leaf;
     slice.counted = nullptr;
     if (slice.content == Content::Nothing) continue;
-    leaf.localize();
-    if (!leaf.has_grad) zero(slice.grad);
     slice.reduction.weighted = slice.content == Content::Weighted;
+    slice.leaf->gradient.begin_reduction(slice.reduction.weighted);
     if (!slice.reduction.weighted) continue;
     weighted = true;
-    leaf.tally = own_tally(leaf);
-    slice.counted = leaf.tally.get();
-    if (leaf.tally) slice.counted_version = version(leaf.tally->total);
+    slice.counted = slice.leaf->gradient.own_total().get();
+    if (slice.counted != nullptr) slice.counted_version = version(slice.counted->sum);
   }
 
   if (weighted) {
@@ -108,9 +93,7 @@ void Bucket::finish() {
   if (compress_) flat_.copy_(std::exchange(on_wire_, {}));
   for (const Slice& slice : slices_) {
     ++version(slice.grad);
-    if (slice.content == Content::Nothing) continue;
-    slice.leaf->has_grad = true;
-    slice.leaf->reduction = slice.reduction;
+    if (slice.content != Content::Nothing) slice.leaf->gradient.finish_reduction(slice.reduction);
   }
 }
 

@@ -18,7 +18,8 @@ template <class... Parts>
 
 void mix(uint64_t& digest, uint64_t value) { digest = (digest ^ value) * 0x100000001b3 + 1; }
 
-/// A GPU's ranks do not wait for a transfer, so one that a rank left out would be paired with its next.
+/// NCCL pairs the ranks' transfers by their order. If a rank has left one out, as after an exception that it
+/// caught, its next would be summed with the others' earlier one. Unequal counts of bytes reveal that.
 void check_same_traffic(Group& group, const std::vector<Report>& reports) {
   const auto [least, most] =
       std::ranges::minmax_element(reports, {}, [](const Report& report) { return report.facts.bytes; });
@@ -49,7 +50,8 @@ void BucketReducer::detach(const Replica* replica) {
   number_members();
 }
 
-/// A tensor that several models hold goes to the first.
+/// Numbers all parameters and buffers, alike on every rank. One that several models hold belongs to the
+/// first.
 void BucketReducer::number_members() {
   const std::vector<Member> before = std::exchange(members_, {});
   const auto number_before = std::exchange(number_of_tensor_, {});
@@ -83,7 +85,7 @@ BucketReducer::Member* BucketReducer::member_of(const Leaf* leaf) {
   return found != number_of_leaf_.end() ? &members_[found->second] : nullptr;
 }
 
-Report BucketReducer::own_report() {
+Report BucketReducer::own_report(const WeightUpdate* coming) {
   Report report;
   report.facts.bytes = group_.bytes_communicated();
   report.flags.reserve(members_.size());
@@ -100,11 +102,13 @@ Report BucketReducer::own_report() {
     for (const Bucket& bucket : replica.buckets) {
       mix(report.facts.layout, bucket.slices().size());
       for (const Bucket::Slice& slice : bucket.slices()) {
-        const Leaf& leaf = *slice.leaf;
-        if (!leaf.has_grad) continue;
-        const bool weighted = leaf.reduction ? leaf.reduction->weighted : leaf.tally != nullptr;
+        const Gradient& gradient = slice.leaf->gradient;
+        if (gradient.is_empty()) continue;
+        const bool weighted = gradient.is_weighted();
+        const bool stays_reduced =
+            slice.is_reduced() && !(weighted && coming != nullptr && coming->changes(gradient));
         report.flags[slice.member] |=
-            (weighted ? Report::kWeighted : Report::kPlain) | (slice.is_reduced() ? 0 : Report::kUnsent);
+            (weighted ? Report::kWeighted : Report::kPlain) | (stays_reduced ? 0 : Report::kUnsent);
       }
     }
   }
@@ -186,7 +190,8 @@ void BucketReducer::enqueue(const Report& all) {
   }
 }
 
-/// In order rather than by readiness, which differs between ranks.
+/// Buckets start in the queue's order, even if a later one is complete first: that can differ between the
+/// ranks.
 void BucketReducer::start_ready() {
   for (; started_ < queue_.size() && queue_[started_].awaited == 0; ++started_)
     queue_[started_].bucket->start(group_.impl());
@@ -203,28 +208,30 @@ void BucketReducer::finish_queue() {
 
 void BucketReducer::begin_backward(const BackwardPlan& plan, const std::shared_ptr<LossScale>& scale) {
   if (syncing_) fail("backward: it was called inside a backward with {.sync = true}; use grad() there");
-  if (scale) last_scale_ = scale;
   for (Replica& replica : replicas_) replica.refresh_buckets();
-  if (!plan.sync) return;
+  if (plan.sync) begin_sync(plan);
+  if (scale) last_scale_ = scale;
+}
 
-  std::vector<std::shared_ptr<WeightTotal>> tallies;
+/// Agrees on the buckets that this backward reduces, and counts the gradients that each has to wait for.
+void BucketReducer::begin_sync(const BackwardPlan& plan) {
+  Report own = own_report(&plan.weights);
+  std::vector<bool> is_target(members_.size());
   for (const Leaf* leaf : plan.targets) {
-    if (plan.weighted && (tallies.empty() || tallies.back() != leaf->cohort->tally))
-      tallies.push_back(leaf->cohort->tally);
+    const Member* member = member_of(leaf);
+    if (member == nullptr) continue;
+    const size_t number = member - members_.data();
+    is_target[number] = true;
+    // Its gradient is reported as it is going to be.
+    own.flags[number] &= ~(Report::kPlain | Report::kWeighted);
+    mark(own, leaf, Report::kUnsent | (plan.weights.weight().defined() ? Report::kWeighted : Report::kPlain));
   }
-  Report own = own_report();
-  for (const Leaf* leaf : plan.targets)
-    mark(own, leaf, Report::kUnsent | (plan.weighted ? Report::kWeighted : Report::kPlain));
   for (const Tensor& input : plan.inputs) mark(own, leaf_of(input), Report::kWanted);
   if (plan.inputs.empty()) {
     for (uint8_t& flags : own.flags) flags |= Report::kWanted;
   }
   enqueue(compare("backward", "backward with {.sync = true}", std::move(own)));
 
-  std::vector<bool> is_target(members_.size());
-  for (const Leaf* leaf : plan.targets) {
-    if (const Member* member = member_of(leaf)) is_target[member - members_.data()] = true;
-  }
   for (Member& member : members_) member.awaited_by = nullptr;
   for (Queued& queued : queue_) {
     for (const Bucket::Slice& slice : queued.bucket->slices()) {
@@ -233,7 +240,6 @@ void BucketReducer::begin_backward(const BackwardPlan& plan, const std::shared_p
       ++queued.awaited;
     }
   }
-  open_tallies_ = std::move(tallies);
   syncing_ = true;
 }
 
@@ -246,13 +252,11 @@ void BucketReducer::gradient_ready(const Leaf& leaf) {
 void BucketReducer::end_backward() {
   if (!syncing_) return;
   finish_queue();
-  open_tallies_.clear();
   syncing_ = false;
 }
 
 void BucketReducer::abandon_backward(const std::string& why) noexcept {
   if (syncing_) group_.impl().abandon(why);
-  open_tallies_.clear();
   syncing_ = false;
 }
 
@@ -282,7 +286,7 @@ void BucketReducer::adopt_loss_scale(std::span<Leaf* const> leaves) const {
   const std::shared_ptr<LossScale> scale = last_scale_.lock();
   const auto holder = std::ranges::find_if(leaves, &Leaf::has_grad);
   if (!scale || holder == leaves.end()) return;
-  (*holder)->scales.push_back(scale);
+  (*holder)->gradient.note_scale(scale);
   scale->new_backward = true;
 }
 
@@ -298,8 +302,8 @@ bool BucketReducer::reduce(const Use& use) {
   }
   for (const Leaf* leaf : use.leaves) {
     mark(own, leaf, Report::kWanted);
-    if (!leaf->has_grad) continue;
-    if (!leaf->scales.empty()) own.facts.has_loss_scale = 1;
+    if (!leaf->has_grad()) continue;
+    if (!leaf->gradient.scales().empty()) own.facts.has_loss_scale = 1;
     if (leaf->local) own.facts.has_local_gradient = 1;
     if (!leaf->local && leaf->reducer != this && own.uncovered.empty())
       own.uncovered = leaf->describe(concat("a parameter of shape ", leaf->shape));
@@ -317,7 +321,7 @@ bool BucketReducer::reduce(const Use& use) {
     check_written(all);
     if (all.facts.has_loss_scale != 0 && !has_own_scale) adopt_loss_scale(use.leaves);
     for (const Leaf* leaf : use.leaves) {
-      if (Member* member = member_of(leaf); member != nullptr && leaf->has_grad && leaf->shape.numel() > 0)
+      if (Member* member = member_of(leaf); member != nullptr && leaf->has_grad() && leaf->shape.numel() > 0)
         ++member->expected_version;  // by this step
     }
   }

@@ -1,5 +1,16 @@
 #pragma once
 
+// Data parallelism: keeps the ranks' gradients, and so their models, equal.
+//
+// Ranks may take different paths through a model, so no rank can tell by itself which gradients need
+// reducing; and if they started different collectives, they would hang. So before each sync backward, clip
+// and step, every rank reports one byte per tensor (report.h), and all decide from the same merged reports
+// which buckets to sum.
+//
+// For example, rank 0's backward reaches parameters a and b, and rank 1's only a. Both then sum the buckets
+// of a and b, rank 1 with zeros for b, and both skip a bucket that holds only c. If rank 1 had frozen b, both
+// would throw `MismatchError` instead, before anything was written.
+
 #include <list>
 #include <unordered_map>
 
@@ -31,8 +42,8 @@ class BucketReducer final : public Reducer {
   /// A parameter or a buffer.
   struct Member {
     Tensor tensor;
-    Leaf* leaf = nullptr;  ///< null for a buffer
-    uint64_t expected_version = 0;
+    Leaf* leaf = nullptr;           ///< null for a buffer
+    uint64_t expected_version = 0;  ///< unless something other than an optimizer has written it
     int64_t* awaited_by = nullptr;  ///< the count of the queued bucket that waits for its gradient
   };
   struct Queued {
@@ -43,11 +54,14 @@ class BucketReducer final : public Reducer {
   void number_members();
   Member* member_of(const Leaf* leaf);
 
-  Report own_report();
+  /// As things stand, or as they will once the weight of a `coming` backward is counted.
+  Report own_report(const WeightUpdate* coming = nullptr);
   void mark(Report& report, const Leaf* leaf, uint8_t flags) const;
   /// Collective: the ranks' reports, checked against each other and merged into one.
   Report compare(const char* op, const std::string& action, Report own);
 
+  void begin_sync(const BackwardPlan& plan);
+  /// Queues the buckets that hold a gradient which is wanted and not yet reduced.
   void enqueue(const Report& all);
   void start_ready();
   void finish_queue();
@@ -64,8 +78,6 @@ class BucketReducer final : public Reducer {
   std::vector<Queued> queue_;
   size_t started_ = 0;
   bool syncing_ = false;  ///< a sync backward is under way
-  std::vector<std::shared_ptr<WeightTotal>>
-      open_tallies_;  ///< that it counts in, and no gradient may hold yet
   std::weak_ptr<LossScale> last_scale_;
   DriftCheck drift_;
   int64_t steps_ = 0;

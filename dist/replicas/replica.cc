@@ -54,9 +54,7 @@ Replica::Replica(Group& group, const nn::Module& model, const dist::DataParallel
 
 void Replica::drop_buckets() {
   buckets.clear();
-  for (const Bucket::Slice& slice : covered) {
-    if (!slice.leaf->has_grad) slice.leaf->grad = {};
-  }
+  for (const Bucket::Slice& slice : covered) slice.leaf->gradient.release_buffer();
 }
 
 void Replica::refresh_buckets() {

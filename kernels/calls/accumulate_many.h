@@ -13,6 +13,11 @@ struct AccumulateMany {
 
   std::span<const Accumulate> items = {};
 
+  /// Whether it pays to hold `item` back for this. On a GPU a small one takes less time than its own launch.
+  static bool suits(const Accumulate& item, Device device) {
+    return device.is_cuda() && item.incoming_dtype != DType::F64 && item.numel <= 1 << 18;
+  }
+
   void on_cpu() const {
     for (const Accumulate& item : items) item.on_cpu();
   }

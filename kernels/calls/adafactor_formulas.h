@@ -167,7 +167,7 @@ LOCKSTEP_KERNEL_CODE void scale_step(const Team& team, const ApplyAdafactor& cal
   const double scale =
       h.adafactor.scale_parameter != 0 ? std::fmax(h.adafactor.least_scale, root_mean(sums.weight)) : 1;
   const double lr = c.step_size * scale;
-  c.l2 = h.weight_decay * lr;
+  c.decay = h.weight_decay * lr;
   c.step_size = lr / std::fmax(1.0, root_mean(sums.update) / h.adafactor.clip_threshold);
 }
 
@@ -176,7 +176,7 @@ template <bool Momentum, class T>
 LOCKSTEP_HD void apply_adafactor(const Coefficients<T>& c, T update, T& weight, T& momentum) {
   T step = update * c.step_size;
   if constexpr (Momentum) step = momentum = c.keep1 * momentum + c.take1 * step;
-  weight -= step + weighted(weight, c.l2);
+  weight -= step + weighted(weight, c.decay);
 }
 
 }  // namespace lockstep::kernels

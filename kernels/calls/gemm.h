@@ -28,14 +28,18 @@ struct Gemm {
   void* out = nullptr;         ///< contiguous
   bool accumulate = false;     ///< adds to `out`, which must be f32 or f64
   double alpha = 1;
-  // For the CPU only, since cuBLASLt takes one batch stride.
-  int64_t groups = 1;        ///< how many such batches there are
-  bool interleaved = false;  ///< `out` is stored as [groups, m, batch, n]
+  int64_t groups = 1;        ///< how many such batches there are; above 1 only if `takes_groups`
+  bool interleaved = false;  ///< `out` is stored as [groups, m, batch, n]; only if `takes_groups`
   bool wide_out = false;     ///< `out` is in the compute type; not with a bias
-  /// For a GPU only, where the product can give it on the way. Optional: receives the sum of each of the m
-  /// rows of `a`, in the type of `out`. It takes a transposed, contiguous `a`, a batch of 1 and no bias.
+  /// Optional, and only if `gives_row_sums`: receives the sum of each of the m rows of `a`, in the type of
+  /// `out`. It takes a transposed, contiguous `a`, a batch of 1 and no bias.
   void* row_sums = nullptr;
   bool tf32 = false;  ///< a GPU may round f32 inputs to TF32
+
+  /// cuBLASLt has only one stride between matrices.
+  static bool takes_groups(Device device) { return device.is_cpu(); }
+  /// cuBLASLt sums them on the way, for nothing.
+  static bool gives_row_sums(Device device) { return device.is_cuda(); }
 
   DType out_dtype() const { return wide_out && dtype != DType::F64 ? DType::F32 : dtype; }
 

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <algorithm>
+#include <bit>
+
+#include <lockstep/kernels/device.h>
 #include <lockstep/kernels/math/element.h>
 #include <lockstep/kernels/math/walk.h>
 #include <lockstep/kernels/runtime/fault.h>
@@ -58,6 +62,14 @@ struct ScatterAdd {
   int64_t source_stride = 0;
   int64_t parts = 1;   ///< a power of two
   Walk<3> lines = {};  ///< the indices, the source and the output, without `dim`
+
+  /// Few lines would leave most of a GPU idle, so there each is shared by threads that own different rows.
+  static int64_t parts_per_line(Device device, int64_t lines, int64_t rows) {
+    constexpr int64_t kEnoughThreads = 32768;
+    if (device.is_cpu()) return 1;
+    return static_cast<int64_t>(std::bit_floor(
+        static_cast<uint64_t>(std::max<int64_t>(1, std::min(rows / 8, kEnoughThreads / lines)))));
+  }
 
   LOCKSTEP_KERNEL_CODE void operator()(int64_t i) const {
     if (!is_floating_point(source_dtype)) return add<int64_t>(i);

@@ -74,26 +74,30 @@ LOCKSTEP_HD double base_rate(const Hyperparameters& h, int64_t step) {
 LOCKSTEP_HD Coefficients<double> rule_coefficients(const Hyperparameters& h, double lr, int64_t step) {
   Coefficients<double> c{};
   c.active = true;
-  c.l2 = h.rule == Rule::AdamW ? 0 : h.weight_decay;
-  c.shrink = h.rule == Rule::AdamW ? 1 - lr * h.weight_decay : 1;
-  c.keep1 = h.beta1;
-  if (h.rule == Rule::Sgd || h.rule == Rule::Nesterov) {
-    c.nesterov = h.rule == Rule::Nesterov;
-    c.take1 = step == 1 ? 1 : 1 - h.beta2;
-    c.step_size = lr;
-  } else if (h.rule == Rule::Adafactor) {
-    c.take1 = 1 - h.beta1;
-    c.take2 = std::pow(static_cast<double>(step), h.beta2);
+  c.shrink = 1;
+  c.step_size = lr;
+  const auto t = static_cast<double>(step);
+  if (h.rule == RuleKind::Sgd || h.rule == RuleKind::Nesterov) {
+    c.nesterov = h.rule == RuleKind::Nesterov;
+    c.l2 = h.weight_decay;
+    c.keep1 = h.sgd.momentum;
+    c.take1 = step == 1 ? 1 : 1 - h.sgd.dampening;
+  } else if (h.rule == RuleKind::Adafactor) {  // `scale_step` completes `step_size`, and sets `decay`
+    c.keep1 = h.adafactor.beta1;
+    c.take1 = 1 - c.keep1;
+    c.take2 = std::pow(t, h.adafactor.decay_rate);
     c.keep2 = 1 - c.take2;
-    c.step_size = lr;  // `scale_step` completes this and `l2`
-    c.eps = h.eps;
+    c.eps = h.adafactor.least_square;
   } else {
-    c.take1 = 1 - h.beta1;
-    c.keep2 = h.beta2;
-    c.take2 = 1 - h.beta2;
-    c.step_size = lr / (1 - std::pow(h.beta1, static_cast<double>(step)));
-    c.root_correction = 1 / std::sqrt(1 - std::pow(h.beta2, static_cast<double>(step)));
-    c.eps = h.eps;
+    if (h.rule == RuleKind::AdamW) c.shrink = 1 - lr * h.weight_decay;
+    if (h.rule == RuleKind::Adam) c.l2 = h.weight_decay;
+    c.keep1 = h.adam.beta1;
+    c.take1 = 1 - c.keep1;
+    c.keep2 = h.adam.beta2;
+    c.take2 = 1 - c.keep2;
+    c.step_size /= 1 - std::pow(c.keep1, t);
+    c.root_correction = 1 / std::sqrt(1 - std::pow(c.keep2, t));
+    c.eps = h.adam.eps;
   }
   return c;
 }

@@ -1,7 +1,13 @@
 #pragma once
 
-// The update: gradient accumulation, then a step's two passes over a table of tensors, with one small
-// settlement between them. All pointers lead to device memory.
+// The kernels of training's update. All pointers lead to device memory.
+//
+// A step has to clip by the norm of all gradients, and to skip if any is not finite, without the host waiting
+// to learn either. So it is three launches over a table with a row, or `Slot`, for each parameter:
+//
+//   ChunkNorms   reads the gradients, and writes a norm for every 16,384 elements
+//   Settle       one block: sums those, decides, and writes each slot's `Coefficients`
+//   ApplyUpdate  updates weights and moments by those coefficients, or does nothing where they are not active
 
 #include <lockstep/kernels/dtype.h>
 #include <lockstep/kernels/runtime/runtime.h>
@@ -53,13 +59,31 @@ struct SlotTable {
   const double* own_squares = nullptr;
 };
 
-enum class Rule : int64_t { Adam, AdamW, Sgd, Nesterov, Adafactor };
+enum class RuleKind : int64_t { Adam, AdamW, Sgd, Nesterov, Adafactor };
+
+struct AdamSettings {
+  double beta1 = 0;
+  double beta2 = 0;
+  double eps = 0;
+
+  friend bool operator==(const AdamSettings&, const AdamSettings&) = default;
+};
+
+struct SgdSettings {
+  double momentum = 0;
+  double dampening = 0;
+
+  friend bool operator==(const SgdSettings&, const SgdSettings&) = default;
+};
 
 struct AdafactorSettings {
   enum class Rate : int32_t { Given, Relative, RelativeWithWarmup };
   static constexpr double kLargestRelativeStep = 1e-2;
 
-  double least_scale = 0;
+  double beta1 = 0;
+  double decay_rate = 0;
+  double least_square = 0;  ///< added to each squared gradient
+  double least_scale = 0;   ///< of a parameter
   double clip_threshold = 0;
   int32_t scale_parameter = 0;
   Rate rate = Rate::Given;
@@ -67,27 +91,27 @@ struct AdafactorSettings {
   friend bool operator==(const AdafactorSettings&, const AdafactorSettings&) = default;
 };
 
-/// The settings of one parameter group.
+/// The settings of one parameter group. Of the last three, only the rule's own is set.
 struct Hyperparameters {
-  Rule rule = Rule::Adam;
+  RuleKind rule = RuleKind::Adam;
   double lr = 0;
-  double beta1 = 0;  ///< for SGD, the momentum
-  double beta2 = 0;  ///< for SGD, the dampening; for Adafactor, the decay rate
-  double eps = 0;
   double weight_decay = 0;
+  AdamSettings adam = {};
+  SgdSettings sgd = {};
   AdafactorSettings adafactor = {};
 
   friend bool operator==(const Hyperparameters&, const Hyperparameters&) = default;
 };
 
-/// What the settlement decides for one slot.
+/// What `Settle` decides for one slot.
 template <class T>
 struct Coefficients {
-  bool active;
+  bool active;  ///< false in a skipped step
   bool nesterov;
   T grad_factor;                 ///< clipping, and the division by the total weight
-  T l2;                          ///< the share of the weight that joins the gradient, or Adafactor's step
-  T shrink;                      ///< decoupled weight decay
+  T l2;                          ///< the share of the weight that joins the gradient
+  T shrink;                      ///< AdamW's decay: what the weight is multiplied by
+  T decay;                       ///< Adafactor's: the share of the weight that joins the step
   T keep1, take1, keep2, take2;  ///< moment = keep * moment + take * new
   T step_size;
   T root_correction;  ///< 1 / sqrt(1 - beta2^t)

@@ -81,8 +81,9 @@ LOCKSTEP_HD Chunk find_chunk(const SlotTable& table, int64_t chunk) {
 
 template <class T>
 LOCKSTEP_HD Coefficients<T> narrow(const Coefficients<double>& c) {
-  return {c.active,   c.nesterov, T(c.grad_factor), T(c.l2),        T(c.shrink),          T(c.keep1),
-          T(c.take1), T(c.keep2), T(c.take2),       T(c.step_size), T(c.root_correction), T(c.eps)};
+  return {c.active,       c.nesterov,           T(c.grad_factor), T(c.l2),    T(c.shrink),
+          T(c.decay),     T(c.keep1),           T(c.take1),       T(c.keep2), T(c.take2),
+          T(c.step_size), T(c.root_correction), T(c.eps)};
 }
 
 /// Updates one element. Adam has two moments, SGD with momentum one, and plain SGD none.

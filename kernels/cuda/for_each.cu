@@ -3,7 +3,7 @@
 #include <lockstep/kernels/calls/pooling.h>
 #include <lockstep/kernels/calls/random.h>
 #include <lockstep/kernels/cuda/launch.cuh>
-#include <lockstep/kernels/cuda/vendor/unfold.h>
+#include <lockstep/kernels/cuda/unfold.h>
 
 namespace lockstep::kernels {
 namespace cuda {

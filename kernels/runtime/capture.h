@@ -2,6 +2,9 @@
 
 // A GPU's work, recorded instead of run, so that it can be launched any number of times.
 
+#include <optional>
+
+#include <lockstep/kernels/runtime/config.h>
 #include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/kernels/runtime/runtime.h>
 
@@ -33,8 +36,9 @@ inline void refuse_in_capture(const char* op) {
                "the captured function");
 }
 
-inline void refuse_read_in_capture(const char* op) {
-  if (current_capture == nullptr) return;
+/// For a read from `source`, by default the GPU. The host can always read its own memory.
+inline void refuse_read_in_capture(const char* op, std::optional<Device> source = {}) {
+  if (current_capture == nullptr || source == Device::cpu()) return;
   detail::fail(op,
                ": the host cannot read from the GPU while a CudaGraph is captured, since nothing has run ",
                "yet; return a tensor from the captured function, and read it afterwards");
@@ -42,6 +46,14 @@ inline void refuse_read_in_capture(const char* op) {
 
 namespace cuda {
 std::unique_ptr<Capture> begin_capture(Device device);
+}
+
+inline bool can_capture(Device device) { return device.is_cuda(); }
+
+/// For a device that can.
+inline std::unique_ptr<Capture> begin_capture(Device device) {
+  if constexpr (kWithCuda) return cuda::begin_capture(device);
+  return nullptr;
 }
 
 }  // namespace lockstep::kernels

@@ -7,6 +7,13 @@
 
 namespace lockstep::kernels {
 
+/// Whether `device` can run such a call. One that only some can says so in a static `supports(Device)`.
+template <class Call>
+bool supports(Device device) {
+  if constexpr (requires { Call::supports(device); }) return Call::supports(device);
+  return true;
+}
+
 /// The one way into a backend. A call is a plain struct of checked arguments and allocated outputs,
 /// with an `on_cpu` and an `on_cuda` that the two backend folders define. A profiler counts it for `op`.
 template <class Call>

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include <lockstep/kernels/device.h>
+#include <lockstep/kernels/runtime/config.h>
 
 namespace lockstep::kernels {
 
@@ -30,5 +31,21 @@ std::unique_ptr<DeviceMark> mark(Device device);
 void push_range(const char* name);
 void pop_range();
 }  // namespace cuda
+
+/// Null for a device whose work is done when its call returns, and so is timed by the host's clock.
+inline std::unique_ptr<DeviceMark> mark(Device device) {
+  if constexpr (kWithCuda) {
+    if (device.is_cuda()) return cuda::mark(device);
+  }
+  return nullptr;
+}
+
+/// For a vendor's profiler, if the build has one.
+inline void push_range(const char* name) {
+  if constexpr (kWithCuda) cuda::push_range(name);
+}
+inline void pop_range() {
+  if constexpr (kWithCuda) cuda::pop_range();
+}
 
 }  // namespace lockstep::kernels

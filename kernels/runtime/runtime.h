@@ -52,6 +52,15 @@ class Runtime {
 
 Runtime& runtime(Device device);
 
+/// Follows a kernel that checks indices. The CPU can raise a bad one at once; a GPU is not waited for.
+inline void raise_known_fault(Device device) {
+  if (device.is_cpu()) runtime(device).synchronize();
+}
+
+/// Whether an array that steps use again and again should keep its address. A GPU's tables and graphs hold
+/// it.
+inline bool needs_stable_addresses(Device device) { return device.is_cuda(); }
+
 /// Owns device memory.
 class Buffer {
  public:

@@ -32,10 +32,10 @@ Tensor detail::clip_gradients(const std::vector<Tensor>& params, double max_norm
   std::vector<Tensor> gradients;
   DType dtype = DType::F32;
   for (const Leaf* leaf : leaves) {
-    if (!leaf->has_grad || leaf->shape.numel() == 0) continue;
-    gradients.push_back(leaf->grad);
-    check_same_device(op, gradients.front(), leaf->grad);
-    dtype = promote(dtype, leaf->grad.dtype());
+    if (!leaf->has_grad() || leaf->shape.numel() == 0) continue;
+    gradients.push_back(leaf->gradient.values());
+    check_same_device(op, gradients.front(), gradients.back());
+    dtype = promote(dtype, gradients.back().dtype());
     slots.add(*leaf);
   }
   const Device device = (gradients.empty() ? params : gradients).front().device();

@@ -12,31 +12,68 @@
 
 namespace lockstep::detail {
 
-using kernels::Rule;
-
 namespace {
 
 /// The leading fields of `kernels::StepStatus`.
 constexpr std::array kCounterKeys{"applied_steps", "skipped_steps", "consecutive_skips"};
 
-std::string step_key(size_t parameter) { return concat(parameter, ".step"); }
+std::string key_of(size_t parameter, const char* state) { return concat(parameter, '.', state); }
+
+void check_schedule(const char* op, const optim::Schedule& schedule) {
+  using optim::Decay;
+  if (schedule.warmup_steps < 0)
+    fail(op, ": the schedule's warmup_steps cannot be negative, got ", schedule.warmup_steps);
+  const bool ends = schedule.decay == Decay::Linear || schedule.decay == Decay::Cosine;
+  if (ends && schedule.total_steps <= schedule.warmup_steps) {
+    fail(op, ": the schedule's total_steps must exceed its warmup_steps, got ", schedule.total_steps, " and ",
+         schedule.warmup_steps);
+  }
+  if (schedule.decay == Decay::InverseSqrt && schedule.warmup_steps == 0)
+    fail(op, ": an InverseSqrt schedule needs warmup_steps, which set its time scale");
+  if (schedule.decay == Decay::Step && schedule.step_size < 1)
+    fail(op, ": a Step schedule needs a step_size of at least 1, got ", schedule.step_size);
+  check_setting(op, "the schedule's gamma", schedule.gamma);
+}
+
+void check_options(const char* op, const StepOptions& options) {
+  check_schedule(op, options.schedule);
+  if (!(options.max_grad_norm > 0))
+    fail(op, ": max_grad_norm must be positive, got ", options.max_grad_norm,
+         "; leave it out for no clipping");
+  if (options.max_consecutive_skips < 1)
+    fail(op, ": max_consecutive_skips must be at least 1, got ", options.max_consecutive_skips);
+}
+
+/// The rule's defaults, overridden by what `group` sets.
+kernels::Hyperparameters settings_of(const Rule& rule, const optim::ParamGroup& group) {
+  kernels::Hyperparameters settings = rule.defaults;
+  settings.lr = group.lr.value_or(settings.lr);
+  settings.weight_decay = group.weight_decay.value_or(settings.weight_decay);
+  check_setting(rule.name, "lr", settings.lr);
+  check_setting(rule.name, "weight_decay", settings.weight_decay);
+  rule.resolve(group, settings);
+  return settings;
+}
 
 }  // namespace
 
-OptimizerImpl::OptimizerImpl(const OptimizerSettings& settings, const std::vector<optim::ParamGroup>& groups)
-    : settings_(settings) {
-  const char* op = settings.name;
-  validate(settings);
+OptimizerImpl::OptimizerImpl(std::unique_ptr<Rule> rule, const std::vector<optim::ParamGroup>& groups,
+                             const StepOptions& options)
+    : rule_(std::move(rule)), options_(options) {
+  const char* op = rule_->name;
+  settings_of(*rule_, {});  // a bad default is refused even if every group overrides it
+  check_options(op, options);
   if (groups.size() > INT16_MAX)
     fail(op, ": there can be at most ", INT16_MAX, " parameter groups, got ", groups.size());
   std::unordered_map<const Leaf*, size_t> group_of;
   for (size_t g = 0; g < groups.size(); ++g) {
-    groups_.push_back(resolve(settings, groups[g]));
+    groups_.push_back(settings_of(*rule_, groups[g]));
     for (const Tensor& tensor : distinct_leaves(op, groups[g].params)) {
       Leaf* leaf = leaf_of(tensor);
       const auto [first, is_new] = group_of.emplace(leaf, g);
       if (is_new) {
-        parameters_.push_back({.tensor = tensor, .leaf = leaf, .group = static_cast<int16_t>(g)});
+        parameters_.push_back(
+            {tensor, leaf, static_cast<int16_t>(g), rule_->state_for(leaf->shape, groups_[g])});
         leaves_.push_back(leaf);
       } else if (groups_[first->second] != groups_[g]) {
         fail(op, ": ", leaf->describe("a parameter"), " is in groups ", first->second, " and ", g,
@@ -50,8 +87,8 @@ OptimizerImpl::OptimizerImpl(const OptimizerSettings& settings, const std::vecto
   const TensorOptions counters{.dtype = DType::I64, .device = parameters_.front().tensor.device()};
   steps_ = zeros(std::ssize(parameters_), counters);
   status_ = zeros(sizeof(kernels::StepStatus) / sizeof(int64_t), counters);
-  const auto cohort = std::make_shared<WeightGroup>();
-  for (const Parameter& parameter : parameters_) parameter.leaf->cohort = cohort;
+  const auto weight_group = std::make_shared<WeightGroup>();
+  for (Leaf* leaf : leaves_) leaf->gradient.join(weight_group);
 }
 
 std::string OptimizerImpl::describe(size_t parameter) const {
@@ -63,42 +100,21 @@ void OptimizerImpl::check_layout() const {
   for (size_t i = 0; i < parameters_.size(); ++i) {
     const Tensor& tensor = parameters_[i].tensor;
     if (!tensor.is_contiguous())
-      fail(settings_.name, ": ", describe(i),
-           " is a strided view; make the parameter from a contiguous() copy");
+      fail(rule_->name, ": ", describe(i), " is a strided view; make the parameter from a contiguous() copy");
     if (tensor.numel() > 0) starts.emplace_back(reinterpret_cast<uintptr_t>(data(tensor)), i);
   }
   std::ranges::sort(starts);
   for (size_t i = 1; i < starts.size(); ++i) {
     const Tensor& before = parameters_[starts[i - 1].second].tensor;
     if (starts[i - 1].first + byte_size(before) > starts[i].first) {
-      fail(settings_.name, ": ", describe(starts[i - 1].second), " and ", describe(starts[i].second),
+      fail(rule_->name, ": ", describe(starts[i - 1].second), " and ", describe(starts[i].second),
            " are different tensors that share memory; to tie them, use the same tensor for both");
     }
   }
 }
 
-bool OptimizerImpl::has_moment(const Parameter& parameter, int moment) const {
-  const kernels::Hyperparameters& group = groups_[parameter.group];
-  if (group.rule == Rule::Adam || group.rule == Rule::AdamW) return moment != kRows;
-  if (moment == kFirst) return group.beta1 != 0;
-  return is_adafactor() && (moment == kSecond || parameter.leaf->shape.size() >= 2);
-}
-
-Shape OptimizerImpl::moment_shape(const Parameter& parameter, int moment) const {
-  const Shape& shape = parameter.leaf->shape;
-  if (moment == kFirst || !has_moment(parameter, kRows)) return shape;
-  const int rows = shape.size() - 2;
-  return join(part(shape, 0, rows), {shape[moment == kRows ? rows : rows + 1]});
-}
-
-std::string OptimizerImpl::moment_key(size_t parameter, int moment) const {
-  const auto has = [&](Moment other) { return has_moment(parameters_[parameter], other); };
-  if (moment == kFirst) return concat(parameter, has(kSecond) ? ".exp_avg" : ".momentum_buffer");
-  return concat(parameter, ".exp_avg_sq", moment == kRows ? "_row" : has(kRows) ? "_col" : "");
-}
-
 void OptimizerImpl::zero_grad() {
-  for (const Parameter& parameter : parameters_) parameter.leaf->clear_grad();
+  for (Leaf* leaf : leaves_) leaf->clear_grad();
 }
 
 kernels::Hyperparameters& OptimizerImpl::group(const char* op, size_t index) {
@@ -110,7 +126,7 @@ kernels::Hyperparameters& OptimizerImpl::group(const char* op, size_t index) {
 std::vector<Tensor> OptimizerImpl::parameters() const {
   std::vector<Tensor> tensors;
   tensors.reserve(parameters_.size());
-  for (const Parameter& parameter : parameters_) tensors.push_back(parameter.tensor);
+  for (const OptimizedParameter& parameter : parameters_) tensors.push_back(parameter.tensor);
   return tensors;
 }
 
@@ -121,11 +137,11 @@ StateDict OptimizerImpl::shared_state() {
   std::vector<double> rates;
   rates.reserve(groups_.size());
   for (const kernels::Hyperparameters& group : groups_) rates.push_back(group.lr);
-  if (!has_relative_step()) state["lr"] = tensor(rates);
+  if (rule_->why_lr_is_fixed() == nullptr) state["lr"] = tensor(rates);
   for (size_t i = 0; i < parameters_.size(); ++i) {
-    state[step_key(i)] = steps_[static_cast<int64_t>(i)];
-    for (int k = 0; k < kMoments; ++k) {
-      if (parameters_[i].moments[k].defined()) state[moment_key(i, k)] = parameters_[i].moments[k];
+    state[key_of(i, "step")] = steps_[static_cast<int64_t>(i)];
+    for (const ParameterState& entry : parameters_[i].state) {
+      if (entry.value.defined()) state[key_of(i, entry.name)] = entry.value;
     }
   }
   return state;
@@ -135,6 +151,7 @@ void OptimizerImpl::load_state_dict(const StateDict& state) {
   const char* op = "load_state_dict";
   kernels::refuse_in_capture(op);
   const auto modes = plain_modes();
+  // All is read and checked into copies first, so that an error changes nothing.
   StateDict used;
   const auto take = [&](const std::string& key, const Shape& shape) {
     const auto entry = state.find(key);
@@ -153,24 +170,23 @@ void OptimizerImpl::load_state_dict(const StateDict& state) {
   std::vector<int64_t> status(status_.numel());
   std::ranges::transform(kCounterKeys, status.begin(), count);
   std::vector<kernels::Hyperparameters> groups = groups_;
-  if (!has_relative_step()) {
+  if (rule_->why_lr_is_fixed() == nullptr) {
     const std::vector<double> rates = take("lr", std::ssize(groups)).to_vector<double>();
     for (size_t g = 0; g < groups.size(); ++g) {
       groups[g].lr = rates[g];
-      validate(op, groups[g]);
+      check_setting(op, "lr", rates[g]);
     }
   }
   std::vector<int64_t> steps;
-  std::vector<Parameter> parameters = parameters_;
+  std::vector<OptimizedParameter> parameters = parameters_;
   for (size_t i = 0; i < parameters.size(); ++i) {
     const Tensor& weight = parameters[i].tensor;
-    steps.push_back(count(step_key(i)));
-    parameters[i].moments = {};
-    for (int k = 0; k < kMoments; ++k) {
-      if (!has_moment(parameters[i], k) || (steps[i] == 0 && !state.contains(moment_key(i, k)))) continue;
-      const Shape shape = moment_shape(parameters[i], k);
-      parameters[i].moments[k] = allocate(op, shape, kernels::compute_dtype(weight.dtype()), weight.device())
-                                     .copy_(take(moment_key(i, k), shape));
+    steps.push_back(count(key_of(i, "step")));
+    for (auto& [name, shape, value] : parameters[i].state) {
+      value = {};
+      if (steps[i] == 0 && !state.contains(key_of(i, name))) continue;
+      value = allocate(op, shape, kernels::compute_dtype(weight.dtype()), weight.device())
+                  .copy_(take(key_of(i, name), shape));
     }
   }
   check_names(op, state, used);

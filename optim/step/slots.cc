@@ -29,10 +29,10 @@ void Slots::clear() {
 }
 
 kernels::Slot& Slots::add(const Leaf& leaf) {
-  const TensorImpl& grad = leaf.grad.impl();
+  const TensorImpl& grad = leaf.gradient.values().impl();
   const int64_t numel = grad.shape.numel();
-  slots_.push_back({.grad = data(leaf.grad),
-                    .total_weight = data<double>(leaf.divisor()),
+  slots_.push_back({.grad = data(leaf.gradient.values()),
+                    .total_weight = data<double>(leaf.gradient.divisor()),
                     .numel = numel,
                     .first_chunk = chunks_,
                     .dtype = grad.dtype});

@@ -15,6 +15,7 @@ class Slots {
   /// Adds a leaf that holds a non-empty gradient, local ones last. The caller may fill in the rest of the
   /// slot.
   kernels::Slot& add(const Leaf& leaf);
+  std::span<kernels::Slot> rows() { return slots_; }
   /// Sends the table to the device, unless it is there already. `sharing` is needed if any rank has a local
   /// gradient in its table.
   kernels::SlotTable upload(Device device, Reducer* sharing);

@@ -1,4 +1,10 @@
-// The update as one transaction. The host only describes it; every decision is taken on the device.
+// An optimizer's step, as one transaction: every parameter of every optimizer in it is updated, or none is,
+// and that on every rank.
+//
+// Whether to skip depends on the gradients' values, and reading those would make the host wait for the GPU.
+// So the host only describes the step, in tables, and the device decides (kernels/calls/update.h). The host
+// learns the outcome later: each step copies its status to the host, and step 20 reads that of step 12, which
+// has long arrived. Only then can it raise an error, such as for too many skips in a row.
 
 #include <algorithm>
 
@@ -13,7 +19,11 @@
 namespace lockstep::detail {
 namespace {
 
-constexpr int64_t kMomentAlignment = 64;  // elements
+constexpr int64_t kStateAlignment = 64;  // elements
+
+bool takes_part(const OptimizedParameter& parameter) {
+  return parameter.leaf->has_grad() && parameter.leaf->shape.numel() > 0;
+}
 
 /// How many ranks have met an index out of range that has not been raised yet.
 Tensor count_faulted_ranks(Device device, Reducer& reducer) {
@@ -27,21 +37,22 @@ Tensor count_faulted_ranks(Device device, Reducer& reducer) {
 
 /// Everything that has to be equal across ranks, the likeliest difference first.
 std::string OptimizerImpl::describe_settings() const {
-  std::string text = concat(settings_.name, " with lr");
+  std::string text = concat(rule_->name, " with lr");
   for (const kernels::Hyperparameters& group : groups_) text += " " + exactly(group.lr);
   if (restored_at_ != 0) text += concat(", loaded at step ", restored_at_);
-  std::string rest;
-  const auto add = [&](const auto& value) {
-    rest.append(reinterpret_cast<const char*>(&value), sizeof value);
-  };
-  for (kernels::Hyperparameters group : groups_) {
-    group.lr = 0;
-    add(group);
+  // Naming each field means that a new one does not compile until it is compared too.
+  const auto& [decay, warmup_steps, total_steps, step_size, gamma] = options_.schedule;
+  std::vector<double> rest{options_.max_grad_norm, gamma};
+  for (const int64_t number : {static_cast<int64_t>(decay), warmup_steps, total_steps, step_size})
+    rest.push_back(number);
+  for (const kernels::Hyperparameters& group : groups_) {
+    rest.insert(rest.end(), {static_cast<double>(group.rule), group.weight_decay});
+    std::ranges::copy(rule_->own_settings(group), std::back_inserter(rest));
   }
-  for (const Parameter& parameter : parameters_) add(parameter.group);
-  add(settings_.max_grad_norm);
-  add(settings_.schedule);
-  return concat(text, " (other options: #", std::hash<std::string>()(rest) % 1000000007, ")");
+  for (const OptimizedParameter& parameter : parameters_) rest.push_back(parameter.group);
+  size_t digest = 0;
+  for (const double value : rest) digest = digest * 31 + std::hash<double>()(value);
+  return concat(text, " (other options: #", digest % 1000000007, ")");
 }
 
 bool OptimizerImpl::reduce(std::span<OptimizerImpl* const> optimizers, Reducer& reducer) {
@@ -56,7 +67,7 @@ bool OptimizerImpl::reduce(std::span<OptimizerImpl* const> optimizers, Reducer& 
 
 void OptimizerImpl::check_gradients(std::optional<Device>& device) const {
   for (size_t i = 0; i < parameters_.size(); ++i) {
-    if (!parameters_[i].takes_part()) continue;
+    if (!takes_part(parameters_[i])) continue;
     const Leaf& leaf = *parameters_[i].leaf;
     if (leaf.dtype != kernels::compute_dtype(leaf.dtype)) {
       fail("step: ", describe(i), " is ", leaf.dtype,
@@ -69,100 +80,85 @@ void OptimizerImpl::check_gradients(std::optional<Device>& device) const {
   }
 }
 
-/// New moments share one zeroed allocation per dtype, so that even a first step has no launch per tensor.
-void OptimizerImpl::prepare_moments(Device device) {
-  std::vector<std::pair<Tensor*, Shape>> missing[2];  // f32, f64
-  for (Parameter& parameter : parameters_) {
-    for (int k = 0; parameter.takes_part() && k < kMoments; ++k) {
-      if (!has_moment(parameter, k)) continue;
-      Tensor& moment = parameter.moments[k];
-      if (!moment.defined()) {
-        missing[parameter.leaf->dtype == DType::F64 ? 1 : 0].emplace_back(&moment,
-                                                                          moment_shape(parameter, k));
-      } else if (moment.impl().device != device || moment.impl().dtype != parameter.leaf->dtype) {
-        moment = moment.to(device).to(parameter.leaf->dtype);
+/// Makes the state that is missing, and moves the rest to where its parameter is now. New state shares one
+/// zeroed allocation per dtype, so that even a first step has no launch per tensor.
+void OptimizerImpl::prepare_state(Device device) {
+  for (const DType dtype : {DType::F32, DType::F64}) {
+    std::vector<std::pair<ParameterState*, int64_t>> missing;  // with their offsets
+    int64_t size = 0;
+    for (OptimizedParameter* parameter : stepped_) {
+      if (parameter->leaf->dtype != dtype) continue;
+      for (ParameterState& state : parameter->state) {
+        if (!state.value.defined()) {
+          missing.emplace_back(
+              &state, std::exchange(size, size + kernels::round_up(state.shape.numel(), kStateAlignment)));
+        } else if (state.value.impl().device != device || state.value.impl().dtype != dtype) {
+          state.value = state.value.to(device).to(dtype);
+        }
       }
     }
-  }
-  for (const DType dtype : {DType::F32, DType::F64}) {
-    const auto& list = missing[dtype == DType::F64 ? 1 : 0];
-    if (list.empty()) continue;
-    std::vector<int64_t> offsets{0};
-    for (const auto& [moment, shape] : list)
-      offsets.push_back(offsets.back() + kernels::round_up(shape.numel(), kMomentAlignment));
-    const Tensor flat = allocate("step", offsets.back(), dtype, device);
+    if (missing.empty()) continue;
+    const Tensor flat = allocate("step", size, dtype, device);
     kernels::runtime(device).zero(data(flat), byte_size(flat));
-    for (size_t i = 0; i < list.size(); ++i) {
-      const Shape& shape = list[i].second;
-      *list[i].first = make_view(flat, shape, kernels::contiguous_strides(shape), offsets[i]);
-    }
+    for (const auto& [state, offset] : missing)
+      state->value = make_view(flat, state->shape, kernels::contiguous_strides(state->shape), offset);
   }
 }
 
-void OptimizerImpl::add_slot(size_t index, std::vector<LossScale*>& scales) {
-  Parameter& parameter = parameters_[index];
+void OptimizerImpl::add_slot(OptimizedParameter& parameter, std::vector<LossScale*>& scales) {
   const Leaf& leaf = *parameter.leaf;
   kernels::Slot& slot = slots_.add(leaf);
   slot.weight = data(parameter.tensor);
-  slot.first_moment = data(parameter.moments[kFirst]);
-  slot.second_moment = data(parameter.moments[kSecond]);
-  if (is_adafactor()) factored_slots_.add(leaf.shape, parameter.moments[kRows]);
-  slot.parameter = static_cast<int32_t>(index);
+  slot.parameter = static_cast<int32_t>(&parameter - parameters_.data());
   slot.group = parameter.group;
   note_copy(parameter.tensor);
-  // A skipped step writes nothing, so a stale copy cannot be trusted after this step either.
-  parameter.copy_was_current = leaf.copy.defined() && leaf.copy_version == version(parameter.tensor);
-  if (parameter.copy_was_current) {
-    slot.copy = data(leaf.copy);
-    slot.copy_dtype = leaf.copy.impl().dtype;
+  // A stale 16-bit copy is left stale: if the step were skipped, it would not be written.
+  if (leaf.half_copy.is_current(version(parameter.tensor))) {
+    slot.copy = data(leaf.half_copy.values());
+    slot.copy_dtype = leaf.half_copy.values().impl().dtype;
   }
-  for (const auto& scale : leaf.scales) {
+  for (const auto& scale : leaf.gradient.scales()) {
     if (std::ranges::find(scales, scale.get()) == scales.end()) scales.push_back(scale.get());
   }
 }
 
+/// Builds this optimizer's tables on the device, and adds the loss scales of its gradients to `scales`.
 kernels::Participant OptimizerImpl::prepare(Device device, std::vector<LossScale*>& scales,
                                             Reducer* sharing) {
-  StepHook* recorded = StepHook::of(*this);
-  if (recorded != nullptr) recorded->begin_step();
+  StepHook* hook = StepHook::of(*this);
+  if (hook != nullptr) hook->begin_step();
   steps_ = steps_.to(device);
   status_ = status_.to(device);
-  prepare_moments(device);
+  stepped_.clear();
+  for (const bool local : {false, true}) {  // `Slots` wants the local ones last
+    for (OptimizedParameter& parameter : parameters_) {
+      if (parameter.leaf->local == local && takes_part(parameter)) stepped_.push_back(&parameter);
+    }
+  }
+  prepare_state(device);
   slots_.clear();
-  factored_slots_.clear();
-  std::vector<size_t> local;
-  for (size_t i = 0; i < parameters_.size(); ++i) {
-    if (!parameters_[i].takes_part()) continue;
-    leaves_[i]->local ? local.push_back(i) : add_slot(i, scales);
-  }
-  for (const size_t i : local) add_slot(i, scales);
+  for (OptimizedParameter* parameter : stepped_) add_slot(*parameter, scales);
+  rule_->prepare(device, stepped_, slots_.rows());
   coefficients_.reserve(device, parameters_.size() * sizeof(kernels::Coefficients<double>));
-  const auto* groups = recorded != nullptr ? recorded->groups() : group_table_.assign(device, groups_);
-  const kernels::Participant participant{.table = slots_.upload(device, sharing),
-                                         .groups = groups,
-                                         .steps = data<int64_t>(steps_),
-                                         .coefficients = coefficients_.data<kernels::Coefficients<double>>(),
-                                         .status = data<kernels::StepStatus>(status_),
-                                         .schedule = settings_.schedule,
-                                         .max_norm = settings_.max_grad_norm};
-  if (is_adafactor()) adafactor_call_ = factored_slots_.upload(device, participant);
-  return participant;
+  const auto* groups = hook != nullptr ? hook->groups() : group_table_.assign(device, groups_);
+  return {.table = slots_.upload(device, sharing),
+          .groups = groups,
+          .steps = data<int64_t>(steps_),
+          .coefficients = coefficients_.data<kernels::Coefficients<double>>(),
+          .status = data<kernels::StepStatus>(status_),
+          .schedule = options_.schedule,
+          .max_norm = options_.max_grad_norm};
 }
 
-void OptimizerImpl::apply(Device device, const kernels::Participant& participant) const {
-  if (is_adafactor()) return kernels::dispatch("step", device, adafactor_call_);
-  kernels::dispatch("step", device, kernels::ApplyUpdate{participant.table, participant.coefficients});
-}
-
+/// The host cannot know whether the step applies, so it counts as a write either way.
 void OptimizerImpl::mark_written() {
-  for (const Parameter& parameter : parameters_) {
-    if (parameter.takes_part()) ++version(parameter.tensor);
-  }
-  // Only now, because parameters that are slices of one tensor share its version.
-  for (const Parameter& parameter : parameters_) {
-    if (!parameter.takes_part() || !parameter.copy_was_current) continue;
-    ++version(parameter.leaf->copy);
-    parameter.leaf->copy_version = version(parameter.tensor);
+  for (const OptimizedParameter* parameter : stepped_) ++version(parameter->tensor);
+  // In a second loop, because parameters that are slices of one tensor share its version.
+  for (size_t i = 0; i < stepped_.size(); ++i) {
+    if (slots_.rows()[i].copy == nullptr) continue;
+    HalfCopy& copy = stepped_[i]->leaf->half_copy;
+    ++version(copy.values());
+    copy.mark_current(version(stepped_[i]->tensor));
   }
 }
 
@@ -170,6 +166,7 @@ void OptimizerImpl::start_report(const Tensor& status) {
   reports_.push_back(kernels::runtime(status.device()).start_read(data(status), sizeof(kernels::StepStatus)));
 }
 
+/// Reads the statuses of earlier steps, all but the last `leave_pending`, and raises what they report.
 void OptimizerImpl::check_reports(std::span<OptimizerImpl* const> optimizers, size_t leave_pending) {
   int64_t run = 0;
   std::string cause;
@@ -187,8 +184,7 @@ void OptimizerImpl::check_reports(std::span<OptimizerImpl* const> optimizers, si
       }
       // This raises the bad index, unless a read already has.
       if (status.faulted != 0) synchronize(optimizer->status_.device());
-      if (status.skipped_in_a_row >= optimizer->settings_.max_consecutive_skips)
-        run = status.skipped_in_a_row;
+      if (status.skipped_in_a_row >= optimizer->options_.max_consecutive_skips) run = status.skipped_in_a_row;
       if (status.faulted != 0) cause = "an index was out of range";
       if (status.culprit >= 0)
         cause = "the gradient of " + optimizer->describe(status.culprit) + " was not finite";
@@ -211,6 +207,9 @@ kernels::StepStatus OptimizerImpl::read_status(const char* op) {
 
 optim::StepResult OptimizerImpl::step(std::span<OptimizerImpl* const> optimizers, Reducer* reducer) {
   const auto modes = plain_modes();
+
+  // 1. Agree with the other ranks, and reduce the gradients that have not been. `sharing` is set if some rank
+  // has gradients that are local to it, whose norm all must then share.
   for (const OptimizerImpl* optimizer : optimizers) {
     if (reducer == nullptr) reducer = reducer_of("step", optimizer->leaves_);
   }
@@ -218,6 +217,8 @@ optim::StepResult OptimizerImpl::step(std::span<OptimizerImpl* const> optimizers
   Reducer* sharing = reducer != nullptr && reduce(optimizers, *reducer) ? reducer : nullptr;
   for (OptimizerImpl* optimizer : optimizers) optimizer->distributed_ = reducer != nullptr;
 
+  // 2. Check, build the tables and allocate. Nothing after this can run out of memory and leave the step half
+  // done.
   OptimizerImpl& leader = *optimizers.front();
   std::optional<Device> gradient_device;
   for (const OptimizerImpl* optimizer : optimizers) optimizer->check_gradients(gradient_device);
@@ -249,12 +250,13 @@ optim::StepResult OptimizerImpl::step(std::span<OptimizerImpl* const> optimizers
                                .norms = data<float>(result.grad_norm),
                                .skipped = data<bool>(result.skipped)};
 
-  // All memory is in hand, so running out of it cannot leave the step half done.
+  // 3. Measure, decide and apply, all on the device.
   for (size_t i = 0; i < optimizers.size(); ++i)
     optimizers[i]->slots_.measure("step", participants[i].table, device, sharing);
   kernels::dispatch("step", device, settle);
-  for (size_t i = 0; i < optimizers.size(); ++i) optimizers[i]->apply(device, participants[i]);
+  for (size_t i = 0; i < optimizers.size(); ++i) optimizers[i]->rule_->apply(device, participants[i]);
 
+  // 4. The host's bookkeeping, and the errors of earlier steps.
   for (LossScale* scale : scales) scale->new_backward = false;
   for (OptimizerImpl* optimizer : optimizers) optimizer->mark_written();
   if (step_in_capture != nullptr) {

@@ -22,15 +22,15 @@ StepHook::StepHook(OptimizerImpl& optimizer, kernels::Capture& capture)
 
 std::vector<Tensor*> StepHook::state() const {
   std::vector<Tensor*> tensors{&optimizer_.steps_, &optimizer_.status_};
-  for (OptimizerImpl::Parameter& parameter : optimizer_.parameters_) {
-    for (Tensor& moment : parameter.moments) tensors.push_back(&moment);
+  for (OptimizedParameter& parameter : optimizer_.parameters_) {
+    for (ParameterState& entry : parameter.state) tensors.push_back(&entry.value);
   }
   return tensors;
 }
 
 void StepHook::begin_step() {
   for (Leaf* leaf : optimizer_.leaves_) {
-    if (leaf->has_grad && leaf->device != device_) {
+    if (leaf->has_grad() && leaf->device != device_) {
       fail("step: ", leaf->describe("a parameter"), " is on ", leaf->device,
            ", but the CudaGraph that is being captured is for ", device_);
     }
@@ -53,7 +53,7 @@ void StepHook::undo() {
   for (Tensor* tensor : state()) *tensor = *before++;
 }
 
-// Each replay would start from fresh moments.
+// A graph that holds the zeroing of new moments would zero them again in each replay.
 std::string StepHook::change() const { return made_state_ ? "an optimizer's state was set up" : ""; }
 
 void StepHook::before_replay() {
@@ -69,7 +69,8 @@ void StepHook::after_launch() {
   optimizer_.start_report(optimizer_.status_);
 }
 
-// Never for a step of this launch, however many it has.
+// The lag grows by the graph's further steps, so that the host never waits for the launch that it has just
+// made.
 void StepHook::poll() {
   OptimizerImpl::check_reports(transaction_, OptimizerImpl::kReportLag + earlier_statuses_.size());
 }

@@ -9,8 +9,8 @@ namespace lockstep::detail {
 namespace {
 
 /// Changes whenever a backward counts its weight, which it does just before it writes the first gradient.
-std::pair<const WeightTotal*, uint64_t> progress_of(const WeightGroup& cohort) {
-  return {cohort.tally.get(), cohort.tally ? version(cohort.tally->total) : 0};
+std::pair<const WeightTotal*, uint64_t> progress_of(const WeightGroup& group) {
+  return {group.total.get(), group.total ? version(group.total->sum) : 0};
 }
 
 Tensor scalar_leaf(Device device) { return zeros({}, {.device = device}).requires_grad_(); }
@@ -23,8 +23,8 @@ AccumulationWindow::AccumulationWindow(int64_t length, std::shared_ptr<LossScale
 AccumulationWindow::~AccumulationWindow() {
   if (!is_empty()) end();
   for (const Member& member : members_) {
-    Leaf& leaf = *leaf_of(member.tensor);
-    if (leaf.cohort == cohort_) leaf.cohort = member.own_cohort;
+    Gradient& gradient = leaf_of(member.tensor)->gradient;
+    if (gradient.group() == weight_group_) gradient.join(member.own_weight_group);
   }
 }
 
@@ -34,11 +34,13 @@ void AccumulationWindow::add(const std::vector<Tensor>& parameters) {
   }
 }
 
-/// At the start of each window, because an optimizer made since then has put them in a cohort of its own.
-void AccumulationWindow::join_cohort() {
+/// At the start of each window, because an optimizer made since then has put them in a weight group of its
+/// own.
+void AccumulationWindow::join_weight_group() {
   for (Member& member : members_) {
-    Leaf& leaf = *leaf_of(member.tensor);
-    if (leaf.cohort != cohort_) member.own_cohort = std::exchange(leaf.cohort, cohort_);
+    Gradient& gradient = leaf_of(member.tensor)->gradient;
+    if (gradient.group() != weight_group_) member.own_weight_group = gradient.group();
+    gradient.join(weight_group_);
   }
 }
 
@@ -65,7 +67,7 @@ bool AccumulationWindow::reaches_member(const Tensor& loss, const std::vector<Te
 
 void AccumulationWindow::count_weight(const TensorOrScalar& weight, Device device) {
   if (!stand_in_.defined()) stand_in_ = scalar_leaf(device);
-  leaf_of(stand_in_)->cohort = cohort_;
+  leaf_of(stand_in_)->gradient.join(weight_group_);
   run_backward(stand_in_, {.weight = weight}, nullptr);
 }
 
@@ -80,7 +82,7 @@ void AccumulationWindow::check_room() const {
          "; call the accelerator's step() or zero_grad() first. For several losses of one micro-batch, make "
          "one backward of their sum");
   }
-  if (count_ > 0 && !cohort_->open) {
+  if (count_ > 0 && !weight_group_->open) {
     fail(
         "backward: a gradient was cleared in mid-window, so the earlier micro-batches would be lost; leave "
         "out the model's or optimizer's zero_grad(), since the accelerator's step() clears all gradients");
@@ -90,21 +92,22 @@ void AccumulationWindow::check_room() const {
 void AccumulationWindow::backward(const Tensor& loss, BackwardOptions options, bool is_last) {
   check_room();
   if (!loss.defined()) fail("backward: the loss is an undefined tensor");
-  if (count_ == 0) join_cohort();
+  if (count_ == 0) join_weight_group();
   if (!options.weight.defined()) options.weight = 1;
   const bool fills = options.sync || is_last || count_ + 1 == length_;
   // On one rank, a sync backward would join whichever other group the thread trains in.
   options.sync = fills && reducer_ != nullptr;
 
-  const auto before = progress_of(*cohort_);
+  const auto before = progress_of(*weight_group_);
   try {
-    // Such a micro-batch has items too, and its rank has to take part in the reduction like any other.
+    // A micro-batch whose loss reaches no parameter still has items that count in the mean, and its rank
+    // still has to take part in the reduction.
     if (!reaches_member(loss, options.inputs))
       count_weight(options.weight, members_.empty() ? loss.device() : members_.front().tensor.device());
     if (!loss.requires_grad()) options.gradient = {};
     run_backward(loss.requires_grad() ? loss : scalar_leaf(stand_in_.device()), options, scale_, reducer_);
   } catch (...) {
-    spoiled_ = progress_of(*cohort_) != before;
+    spoiled_ = progress_of(*weight_group_) != before;
     throw;
   }
 
@@ -142,7 +145,7 @@ void AccumulationWindow::check_differentiated() const {
 void AccumulationWindow::end() {
   for (const Member& member : members_) leaf_of(member.tensor)->clear_grad();
   if (stand_in_.defined()) leaf_of(stand_in_)->clear_grad();
-  cohort_->open = false;
+  weight_group_->open = false;
   count_ = 0;
   full_ = spoiled_ = false;
   losses_ = Losses::Weightless;

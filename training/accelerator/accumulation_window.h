@@ -1,5 +1,12 @@
 #pragma once
 
+// Gradient accumulation: several micro-batches, each with a backward, make one step.
+//
+// Every backward here is weighted (by 1 unless the user says otherwise), and all prepared parameters share
+// one total. So the step sees the weighted mean over the window, however short the last window of an epoch
+// is, and also for a parameter that only some micro-batches reach. Only the backward that fills the window
+// reduces over the ranks.
+
 #include <unordered_set>
 
 #include <lockstep/core/autograd/leaf.h>
@@ -34,13 +41,13 @@ class AccumulationWindow {
  private:
   struct Member {
     Tensor tensor;
-    std::shared_ptr<WeightGroup> own_cohort;
+    std::shared_ptr<WeightGroup> own_weight_group;
   };
   /// What the losses of this window were, the most telling last.
   enum class Losses : char { Weightless = '0', Constant, Differentiable };
 
   void check_room() const;
-  void join_cohort();
+  void join_weight_group();
   bool reaches_member(const Tensor& loss, const std::vector<Tensor>& inputs) const;
   void count_weight(const TensorOrScalar& weight, Device device);
 
@@ -48,10 +55,10 @@ class AccumulationWindow {
   std::shared_ptr<LossScale> scale_;
   Reducer* reducer_;
 
-  std::shared_ptr<WeightGroup> cohort_ = std::make_shared<WeightGroup>();
+  std::shared_ptr<WeightGroup> weight_group_ = std::make_shared<WeightGroup>();
   std::vector<Member> members_;
   std::unordered_set<const Leaf*> leaves_;  ///< theirs
-  Tensor stand_in_;  ///< a member's substitute, which counts the weight of a loss that reaches none
+  Tensor stand_in_;  ///< a leaf of our own in the weight group, for counting a loss that reaches no member
 
   int64_t count_ = 0;
   bool full_ = false;

@@ -90,7 +90,7 @@ class Restorer {
       entry.leaf->requires_grad = !manifest_.without_grad.contains(name);
       if (entry.leaf->trainable()) continue;
       entry.leaf->clear_grad();
-      entry.leaf->grad = {};
+      entry.leaf->gradient.release_buffer();
     }
     run_.steps = manifest_.steps;
   }

@@ -3,21 +3,17 @@
 #include <fstream>
 
 #include <lockstep/dist/transport/nccl/environment.h>
+#include <lockstep/kernels/runtime/environment.h>
 
 namespace lockstep::detail {
 namespace {
 
-std::string variable(const std::string& name) {
-  const char* value = std::getenv(name.c_str());
-  return value == nullptr ? "" : value;
-}
-
 // What NCCL will use: the variable, or else the first line NAME=VALUE in the user's file or the system's.
 std::string setting(const std::string& name) {
-  if (std::string value = variable(name); !value.empty()) return value;
-  const std::string named_file = variable("NCCL_CONF_FILE");
-  for (const std::string& path :
-       {named_file.empty() ? variable("HOME") + "/.nccl.conf" : named_file, std::string("/etc/nccl.conf")}) {
+  if (const auto value = environment_variable(name.c_str())) return *value;
+  const std::string own_file = environment_variable("NCCL_CONF_FILE")
+                                   .value_or(environment_variable("HOME").value_or("") + "/.nccl.conf");
+  for (const std::string& path : {own_file, std::string("/etc/nccl.conf")}) {
     std::ifstream file(path);
     for (std::string line; std::getline(file, line);) {
       if (line.starts_with(name + '=')) return line.substr(name.size() + 1);

@@ -211,6 +211,65 @@ TEST(Views, SplitAndChunkCutAlongADimAndLeaveTheRestToTheLastPart) {
   EXPECT_TRUE(throws([&] { x.chunk(2, 2); }, {"^chunk", "[2, 5]"}));
 }
 
+TEST(Unbind, GivesViewsWithoutTheDimension) {
+  const Tensor x = counting({2, 3});
+  const Tensors columns = x.unbind(-1);
+  ASSERT_EQ(columns.size(), 3);
+  EXPECT_TRUE(identical(columns[1], vec({1, 4})));
+  columns[2].fill_(9);
+  EXPECT_TRUE(equals(x, {0, 1, 9, 3, 4, 9}));
+  EXPECT_TRUE(identical(vec({7, 8}).unbind()[1], vec({8}).view({})));
+  EXPECT_TRUE(counting({0, 2}).unbind().empty());
+  EXPECT_TRUE(throws([] { sample({}).unbind(); }, {"^unbind", "0-d"}));
+}
+
+TEST(SeveralResults, EachMayBeUsedTwiceOrNotAtAll) {
+  const auto mix = [](const Tensors& parts) { return parts[0] * parts[2] * parts[0]; };
+  EXPECT_TRUE(behaves({[&](In x) { return mix(x.unbind(1)); }, sample({2, 4, 3})}));
+  EXPECT_TRUE(behaves({[&](In x) { return mix(x.split(2, 1)); }, sample({2, 7})}));
+  EXPECT_TRUE(behaves({[](In x) { return square(x.split(3).back()); }, sample({7})}));
+  EXPECT_TRUE(behaves(
+      {[&](In x) { return checkpoint([&](In y) { return mix(exp(y).unbind()); }, x); }, sample({3, 2})}));
+}
+
+TEST(SeveralResults, EachHasAGradientAndABackwardOfItsOwn) {
+  const Tensor x = leaf({1, 2, 3});
+  const Tensors parts = x.unbind();
+  const Tensors gradients = grad(parts[0] * parts[2], Tensors{parts[0], x});
+  EXPECT_TRUE(equals(gradients[0], {3}));
+  EXPECT_TRUE(equals(gradients[1], {3, 0, 1}));
+  EXPECT_TRUE(throws([&] { grad(parts[0] * 2, parts[1]); }, {"does not depend"}));
+  parts[1].backward();
+  (parts[2] * 5).backward();
+  EXPECT_TRUE(equals(x.grad(), {0, 1, 5}));
+}
+
+TEST(SliceGradients, AddUpWhereTheyOverlapAndBesideOtherUses) {
+  const auto uses = [](In x) {
+    return square(x.slice(0, 0, 3)).sum() * x.sum() + x[2] * x.slice(0, 1, 4, 2).sum() + x.sum();
+  };
+  EXPECT_TRUE(behaves({uses, sample({4})}));
+  EXPECT_TRUE(behaves({[&](In x) { return uses(exp(x)); }, sample({4})}));
+}
+
+TEST(SliceGradients, DoNotWriteIntoAGradientThatOthersShare) {
+  const Tensor x = leaf({1, 2}), other = leaf({0, 0});
+  const Tensor y = x * 1, z = other * 1, seed = vec({10, 20});
+  const Tensor first = y[0];
+  (y + z + first).backward({.gradient = seed});
+  EXPECT_TRUE(equals(x.grad(), {40, 20}));
+  EXPECT_TRUE(equals(other.grad(), {10, 20}));
+  EXPECT_TRUE(equals(seed, {10, 20}));
+}
+
+TEST(SliceGradients, OfASixteenBitLeafAreSummedInF32) {
+  const Tensor x = leaf({1, 1}, BF16);
+  Tensors uses(300);
+  std::ranges::generate(uses, [&] { return x[0]; });
+  stack(uses).to(F32).sum().backward();
+  EXPECT_TRUE(equals(x.grad(), {300, 0}));  // bf16 would stop counting at 256
+}
+
 TEST(Masking, FillsWhereTheMaskHoldsAndKeepsTheDtype) {
   const Tensor mask = vec({1, 0, 1}, Bool);
   EXPECT_TRUE(equals(masked_fill(counting({2, 3}), mask, -kInf), {-kInf, 1, -kInf, -kInf, 4, -kInf}));

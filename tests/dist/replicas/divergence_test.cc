@@ -177,5 +177,21 @@ TEST(Divergence, AnIndexOutOfRangeOnOneGpuSkipsTheStepOnAll) {
   });
 }
 
+TEST(Divergence, ARefusedSyncBackwardChangesNothing) {
+  on_ranks(2, [](Group group) {
+    Pair model;
+    const dist::DataParallel ddp(model, group);
+    const optim::SGD optimizer(model.parameters(), {.lr = 1});
+    sloped(model.a, 2).backward({.weight = 3});
+    const Tensor loss = sloped(model.a, 10);
+    const Tensors inputs = group.rank() == 0 ? Tensors{model.a} : model.parameters();
+    EXPECT_TRUE(throws<dist::MismatchError>(
+        [&] { loss.backward({.inputs = inputs, .weight = 1, .sync = true}); }, {"includes b"}));
+    EXPECT_TRUE(equals(model.a.grad(), {2}));
+    loss.backward({.weight = 1, .sync = true});
+    EXPECT_TRUE(equals(model.a.grad(), {(3 * 2 + 10) / 4.0}));
+  });
+}
+
 }  // namespace
 }  // namespace lockstep::test

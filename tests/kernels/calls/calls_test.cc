@@ -351,18 +351,19 @@ Work two_steps(const Hyperparameters& settings, int moments, bool overflow) {
 }
 
 TEST_F(CudaCalls, OptimizerStepsAgree) {
-  EXPECT_TRUE(agrees_with_cpu(two_steps({Rule::AdamW, 0.1, 0.9, 0.99, 1e-8, 0.1}, 2, false)));
-  EXPECT_TRUE(agrees_with_cpu(two_steps({Rule::Nesterov, 0.1, 0.9, 0, 0, 0.1}, 1, false)));
-  EXPECT_TRUE(agrees_with_cpu(two_steps({Rule::Sgd, 0.1, 0, 0, 0, 0}, 0, false)));
+  EXPECT_TRUE(agrees_with_cpu(two_steps({RuleKind::AdamW, 0.1, 0.1, {0.9, 0.99, 1e-8}}, 2, false)));
+  EXPECT_TRUE(agrees_with_cpu(two_steps({RuleKind::Nesterov, 0.1, 0.1, {}, {0.9}}, 1, false)));
+  EXPECT_TRUE(agrees_with_cpu(two_steps({RuleKind::Sgd, 0.1}, 0, false)));
 }
 
 TEST_F(CudaCalls, SkippedStepsAgree) {
-  EXPECT_TRUE(agrees_with_cpu(two_steps({Rule::Adam, 0.1, 0.9, 0.99, 1e-8, 0}, 2, true)));
+  EXPECT_TRUE(agrees_with_cpu(two_steps({RuleKind::Adam, 0.1, 0, {0.9, 0.99, 1e-8}}, 2, true)));
 }
 
 TEST_F(CudaCalls, ClippingAgrees) {
   EXPECT_TRUE(agrees_with_cpu([](Workbench& bench) {
-    for (const SlotTable& table : {make_table(bench, make_slots(bench, 0)), SlotTable{}}) {
+    const SlotTable filled = make_table(bench, make_slots(bench, 0));
+    for (const SlotTable& table : {filled, SlotTable{}}) {
       for (double max_norm : {1e6, 50.0}) {
         bench.run(ChunkNorms{table});
         bench.run(

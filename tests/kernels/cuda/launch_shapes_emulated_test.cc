@@ -49,6 +49,29 @@ class LaunchShapes : public testing::Test {
   std::optional<kernels::cuda::StreamGuard> guard_;
 };
 
+TEST_F(LaunchShapes, ABackwardThroughAllSlicesTouchesTheWholeOnlyAFewTimes) {
+  constexpr int64_t kSteps = 200;
+  const auto each_row = [](const Tensor& x) {
+    std::vector<Tensor> rows(kSteps);
+    for (int64_t t = 0; t < kSteps; ++t) rows[t] = x[t];
+    return rows;
+  };
+  const std::function<std::vector<Tensor>(const Tensor&)> cuts[] = {
+      [](const Tensor& x) { return x.split(1); }, [](const Tensor& x) { return x.chunk(kSteps); },
+      [](const Tensor& x) { return x.unbind(); }, each_row};
+  for (const auto& cut : cuts) {
+    for (const bool is_leaf : {false, true}) {
+      const Tensor x = array({kSteps, 256}, DType::F32).requires_grad_();
+      const Tensor loss = stack(cut(is_leaf ? x : x * 2)).sum();
+      int64_t threads = 0;
+      for (const emulator::Work& work : launches_of([&] { loss.backward(); }))
+        threads += work.blocks * work.threads + work.bytes;
+      // A pass over the whole for each step would take 50 threads for each element.
+      EXPECT_LE(threads, 8 * x.numel());
+    }
+  }
+}
+
 TEST_F(LaunchShapes, ReductionsStayParallelWhicheverDimIsLong) {
   constexpr int64_t kElements = 1 << 24;
   for (const int64_t rows :

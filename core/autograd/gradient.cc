@@ -1,0 +1,98 @@
+#include <algorithm>
+
+#include <lockstep/core/autograd/gradient.h>
+#include <lockstep/core/tensor/map.h>
+
+namespace lockstep::detail {
+
+Gradient::State Gradient::own_state() const {
+  if (state_ != State::Reduced) return state_;
+  if (!ranks_.weighted) return State::Sum;
+  return total_.get() ? State::WeightedSum : State::Empty;  // a rank without a weight has no share
+}
+
+const Tensor& Gradient::divisor() const {
+  static const Tensor none;
+  return state_ == State::Reduced ? ranks_.total : state_ == State::WeightedSum ? total_.get()->sum : none;
+}
+
+const Tensor& Gradient::buffer() {
+  if (!values_.defined())
+    values_ = allocate("backward", leaf_.shape, kernels::compute_dtype(leaf_.dtype), leaf_.device);
+  values_.impl().storage->is_gradient = true;
+  return values_;
+}
+
+void Gradient::note_contribution(bool weighted) {
+  ++version(values_);
+  if (!is_empty()) return;
+  state_ = weighted ? State::WeightedSum : State::Sum;
+  if (weighted) total_ = group_->total;
+}
+
+void Gradient::note_scale(const std::shared_ptr<LossScale>& scale) {
+  if (std::ranges::find(scales_, scale) == scales_.end()) scales_.push_back(scale);
+}
+
+void Gradient::assign(const Tensor& gradient) {
+  buffer().copy_(gradient);
+  state_ = State::Sum;
+  total_ = {};
+}
+
+void Gradient::clear(bool ends_accumulation) {
+  if (group_ && ends_accumulation && !is_empty()) group_->open = false;
+  if (group_ && group_->temporary) group_ = nullptr;
+  state_ = State::Empty;
+  total_ = {};
+  ranks_ = {};
+  scales_.clear();
+}
+
+void Gradient::release_buffer() {
+  if (is_empty()) values_ = {};
+}
+
+void Gradient::move_into(const Tensor& memory) {
+  take_own_share();
+  if (!is_empty()) memory.copy_(values_);
+  values_ = memory;
+  buffer();
+}
+
+void Gradient::relocate() {
+  take_own_share();
+  if (is_empty()) return release_buffer();
+  values_ = values_.to(leaf_.device).to(kernels::compute_dtype(leaf_.dtype));
+  if (WeightTotal* total = total_.get().get()) total->sum = total->sum.to(leaf_.device);
+  buffer();
+}
+
+std::shared_ptr<WeightTotal> Gradient::own_total() const {
+  return total_.get() || !group_ ? total_.get() : group_->current();
+}
+
+void Gradient::begin_reduction(bool weighted) {
+  take_own_share();
+  if (is_empty() && values_.numel() > 0)
+    kernels::runtime(leaf_.device).zero(data(values_), byte_size(values_));
+  if (weighted) total_ = own_total();
+}
+
+void Gradient::finish_reduction(const RankWeights& weights) {
+  state_ = State::Reduced;
+  ranks_ = weights;
+}
+
+void Gradient::take_own_share() {
+  if (state_ != State::Reduced) return;
+  const auto modes = plain_modes();
+  if (own_state() == State::Empty) {
+    scales_.clear();
+  } else {
+    values_.mul_(map<formula::DivOrZero>("backward", {ranks_.own, ranks_.total}, values_.dtype()));
+  }
+  state_ = own_state();
+}
+
+}  // namespace lockstep::detail

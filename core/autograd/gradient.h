@@ -1,0 +1,100 @@
+#pragma once
+
+// The gradient of one leaf, on its way from backward through the ranks' reduction to the optimizer's step.
+//
+// The invariant: unless the state is `Empty`, the true gradient is `values() / divisor()`, in fp32 or wider
+// and with no loss scale in it. The division is left to whoever uses the gradient, so it costs no pass of its
+// own.
+//
+//   Empty --backward--> Sum or WeightedSum --reduction--> Reduced --clear--> Empty
+//                              ^----------take_own_share-----'
+
+#include <lockstep/core/autograd/loss_scale.h>
+#include <lockstep/core/autograd/node.h>
+#include <lockstep/core/autograd/weight_total.h>
+
+namespace lockstep::detail {
+
+/// The weights behind a gradient that was summed over ranks, as f64 scalars. Without backward weights, each
+/// rank counts as 1.
+struct RankWeights {
+  Tensor own;
+  Tensor total;
+  bool weighted = false;
+};
+
+class Gradient {
+ public:
+  enum class State {
+    Empty,        ///< a buffer may remain, with stale contents, so that its address is stable
+    Sum,          ///< of this rank's backward calls; there is no divisor
+    WeightedSum,  ///< of this rank's weighted backward calls; the divisor is their total weight
+    Reduced,      ///< the sum over all ranks; the divisor is the total of all ranks' weights
+  };
+
+  /// `leaf` gives the shape, dtype and device, and outlives this.
+  explicit Gradient(const Node& leaf) : leaf_(leaf) {}
+
+  State state() const { return state_; }
+  /// The state that `take_own_share` would leave.
+  State own_state() const;
+  bool is_empty() const { return state_ == State::Empty; }
+  bool is_weighted() const {
+    return state_ == State::Reduced ? ranks_.weighted : state_ == State::WeightedSum;
+  }
+  const Tensor& values() const { return values_; }
+  /// An f64 scalar, or undefined for 1.
+  const Tensor& divisor() const;
+  /// The loss scales that it was computed under, which the step adjusts.
+  const std::vector<std::shared_ptr<LossScale>>& scales() const { return scales_; }
+
+  // Writing.
+
+  /// `values()`, allocated if need be, for a kernel that overwrites an empty gradient and adds to any other.
+  const Tensor& buffer();
+  /// After such a kernel. If it is `weighted`, a `WeightUpdate` must have been applied.
+  void note_contribution(bool weighted);
+  void note_scale(const std::shared_ptr<LossScale>& scale);
+  /// Replaces it by a true gradient. The loss scales stay, so that an overflow still reaches them.
+  void assign(const Tensor& gradient);
+  /// With `ends_accumulation`, the next weighted backward starts a new total for the whole group.
+  void clear(bool ends_accumulation);
+
+  // Its memory.
+
+  /// Does nothing unless it is empty.
+  void release_buffer();
+  /// Lives in `memory` from now on, such as a slice of a bucket.
+  void move_into(const Tensor& memory);
+  /// Follows the leaf to its new device and dtype.
+  void relocate();
+
+  // Weights.
+
+  const std::shared_ptr<WeightGroup>& group() const { return group_; }
+  void join(std::shared_ptr<WeightGroup> group) { group_ = std::move(group); }
+  /// The total of this rank's backward calls, including those that reached only others of its group. May be
+  /// null.
+  std::shared_ptr<WeightTotal> own_total() const;
+
+  // Several ranks.
+
+  /// Makes `values()` this rank's share, ready to be summed over the ranks: zeros if it has none.
+  void begin_reduction(bool weighted);
+  /// `values()` now holds that sum.
+  void finish_reduction(const RankWeights& weights);
+  /// Turns a sum over ranks back into a part of it, in proportion to this rank's weight, so that more can be
+  /// added and the next reduction is right. With weights 1 and 3 and a sum of 8, the ranks get 2 and 6.
+  void take_own_share();
+
+ private:
+  const Node& leaf_;
+  State state_ = State::Empty;
+  Tensor values_;
+  TotalInUse total_;   ///< set in `WeightedSum`, and in `Reduced` if this rank had a weight
+  RankWeights ranks_;  ///< in `Reduced`
+  std::shared_ptr<WeightGroup> group_;
+  std::vector<std::shared_ptr<LossScale>> scales_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,39 @@
+#pragma once
+
+// How ops report to an activation checkpoint, which has to know all that its function reads and does in order
+// to run it again. recompute/call_observer.h implements it.
+
+#include <span>
+
+#include <lockstep/core/tensor/modes.h>
+#include <lockstep/core/tensor/tensor_impl.h>
+
+namespace lockstep::detail {
+
+struct GeneratorImpl;
+struct OpNode;
+
+class OpObserver {
+ public:
+  /// `recorded` if the op that reads it is in the autograd graph.
+  virtual void note_read(const Tensor& tensor, bool recorded) = 0;
+  virtual void note_op(const std::shared_ptr<OpNode>& node, std::span<const TensorOrScalar> inputs) = 0;
+  /// Refuses an in-place write that a recomputation would make a second time.
+  virtual void check_write(const char* op, const Tensor& destination) const = 0;
+  /// What to draw from instead of `generator`, so that a recomputation gets the forward's numbers.
+  virtual std::shared_ptr<GeneratorImpl> generator_for(const std::shared_ptr<GeneratorImpl>& generator) = 0;
+
+ protected:
+  ~OpObserver() = default;
+};
+
+/// Set while this thread runs a checkpointed function.
+inline constinit thread_local OpObserver* current_observer = nullptr;
+
+/// Reads under `NoGrad` are left out: they are bookkeeping, such as running statistics.
+inline void note_reads(std::span<const TensorOrScalar> operands) {
+  if (current_observer == nullptr || !thread_modes.grad) return;
+  for (const TensorOrScalar& operand : operands) current_observer->note_read(operand.tensor(), false);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,79 @@
+#pragma once
+
+// What tells one optimizer from another: its settings, the state that it keeps for each parameter, and the
+// update itself. Everything else belongs to the step (step.cc) and is the same for all: reducing over ranks,
+// clipping, skipping, loss scales, schedules, capture, and saving and loading the state.
+//
+// A new rule is a class in optim/rules/ and an `Optimizer` whose constructor passes it on; sgd.cc is the
+// shortest.
+
+#include <cmath>
+
+#include <lockstep/core/autograd/leaf.h>
+#include <lockstep/kernels/calls/update.h>
+#include <lockstep/kernels/runtime/dispatch.h>
+#include <lockstep/optim/optimizer.h>
+
+namespace lockstep::detail {
+
+/// A tensor that a rule keeps for one parameter, such as a moment. It starts as zeros, in the parameter's
+/// dtype.
+struct ParameterState {
+  const char* name;  ///< in the state dict
+  Shape shape;
+  Tensor value = {};  ///< made when the parameter first has a gradient
+};
+
+struct OptimizedParameter {
+  Tensor tensor;
+  Leaf* leaf = nullptr;
+  int16_t group = 0;
+  std::vector<ParameterState> state = {};
+};
+
+class Rule {
+ public:
+  /// `name` starts the errors.
+  Rule(const char* rule_name, const kernels::Hyperparameters& group_defaults)
+      : name(rule_name), defaults(group_defaults) {}
+  virtual ~Rule() = default;
+
+  /// Puts what `group` sets besides `lr` and `weight_decay` into `settings`, and refuses what is out of
+  /// range.
+  virtual void resolve(const optim::ParamGroup& group, kernels::Hyperparameters& settings) const = 0;
+  /// Those same settings, which the ranks compare.
+  virtual std::vector<double> own_settings(const kernels::Hyperparameters& settings) const = 0;
+  virtual std::vector<ParameterState> state_for(const Shape& parameter,
+                                                const kernels::Hyperparameters& settings) const = 0;
+  /// Null, or for a rule that derives its learning rate, the error for an attempt to set it.
+  virtual const char* why_lr_is_fixed() const { return nullptr; }
+
+  /// Before a step: gets all the memory that `apply` will need. `slots` has a row for each of `parameters`,
+  /// in which it may note their state. By default the first two tensors of that become the two moments.
+  virtual void prepare(Device /*device*/, std::span<OptimizedParameter* const> parameters,
+                       std::span<kernels::Slot> slots) {
+    for (size_t i = 0; i < slots.size(); ++i) {
+      const std::vector<ParameterState>& state = parameters[i]->state;
+      if (!state.empty()) slots[i].first_moment = data(state[0].value);
+      if (state.size() > 1) slots[i].second_moment = data(state[1].value);
+    }
+  }
+  /// Queues the update, which must leave a parameter and its state alone unless its coefficients are
+  /// `active`. Only the device knows whether they are. By default it is the elementwise kernel that serves
+  /// Adam and SGD.
+  virtual void apply(Device device, const kernels::Participant& step) const {
+    kernels::dispatch("step", device, kernels::ApplyUpdate{step.table, step.coefficients});
+  }
+
+  const char* const name;
+  const kernels::Hyperparameters defaults;
+};
+
+/// Refuses a setting that is negative, not finite, or not below `below`.
+inline void check_setting(const char* op, const char* what, double value, double below = INFINITY) {
+  if (value >= 0 && value < below) return;
+  fail(op, ": ", what, " must be at least 0 and ", std::isinf(below) ? "finite" : concat("below ", below),
+       ", got ", value);
+}
+
+}  // namespace lockstep::detail
