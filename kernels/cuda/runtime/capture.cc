@@ -9,28 +9,7 @@ namespace lockstep::kernels::cuda {
 namespace {
 
 // Never destroyed, because cuDNN's handle remembers the last stream that it ran on.
-class SpareStreams {
- public:
-  explicit SpareStreams(Device device) : device_(device) {}
-
-  Stream take() {
-    const std::lock_guard lock(mutex_);
-    if (streams_.empty()) return Stream(device_);
-    Stream stream = streams_.back();
-    streams_.pop_back();
-    return stream;
-  }
-
-  void give_back(const Stream& stream) {
-    const std::lock_guard lock(mutex_);
-    streams_.push_back(stream);
-  }
-
- private:
-  Device device_;
-  std::mutex mutex_;
-  std::vector<Stream> streams_;
-};
+using SpareStreams = SpareHandles<Stream>;
 
 }  // namespace
 
@@ -38,7 +17,7 @@ StreamCapture::StreamCapture(Device device)
     : home_(activate(device)),
       allocator_(per_device<Allocator>(device)),
       fault_(runtime(device).fault()),
-      recorder_(per_device<SpareStreams>(device).take()) {
+      recorder_(per_device<SpareStreams>(device).take([device] { return Stream(device); })) {
   // The pool needs about as much as the eager calls have left in the cache, and cannot use that.
   allocator_.empty_cache();
   // In the other modes this thread could not call cudaMalloc, nor a library make a plan.

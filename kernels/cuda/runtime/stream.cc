@@ -1,6 +1,5 @@
 #include <atomic>
 #include <utility>
-#include <vector>
 
 #include <lockstep/kernels/cuda/runtime/check.h>
 #include <lockstep/kernels/cuda/runtime/per_device.h>
@@ -19,31 +18,14 @@ void make_current(Device device) { check(cudaSetDevice(device.index()), "cudaSet
 // Events are reused and never destroyed: cudaEventDestroy takes a lock of the driver's, which a thread that
 // is stuck behind a dead collective may hold. A wait that was queued for an event is not affected by its
 // reuse.
-class SpareEvents {
- public:
-  explicit SpareEvents(Device /*device*/) {}
+using SpareEvents = SpareHandles<cudaEvent_t>;
 
-  // The device must be current.
-  cudaEvent_t take() {
-    cudaEvent_t event = nullptr;
-    if (const std::lock_guard lock(mutex_); !events_.empty()) {
-      event = events_.back();
-      events_.pop_back();
-      return event;
-    }
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreateWithFlags");
-    return event;
-  }
-
-  void give_back(cudaEvent_t event) {
-    const std::lock_guard lock(mutex_);
-    events_.push_back(event);
-  }
-
- private:
-  std::mutex mutex_;
-  std::vector<cudaEvent_t> events_;
-};
+// The device must be current.
+cudaEvent_t create_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreateWithFlags");
+  return event;
+}
 
 }  // namespace
 
@@ -64,7 +46,7 @@ void Stream::synchronize() const { Event(*this).synchronize(); }
 
 Event::Event(const Stream& stream) : handle_(nullptr, Recycle{stream.device()}) {
   make_current(device());
-  handle_.reset(per_device<SpareEvents>(device()).take());
+  handle_.reset(per_device<SpareEvents>(device()).take(create_event));
   check(cudaEventRecord(handle(), stream.handle()), "cudaEventRecord");
 }
 
