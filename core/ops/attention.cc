@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include <lockstep/core/attention.h>
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/ops/attention.h>
 #include <lockstep/core/ops/fused.h>

@@ -1,4 +1,3 @@
-#include <algorithm>
 
 #include <lockstep/core/autograd/node.h>
 #include <lockstep/core/matmul.h>

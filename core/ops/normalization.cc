@@ -2,7 +2,6 @@
 #include <cmath>
 
 #include <lockstep/core/checkpoint.h>
-#include <lockstep/core/creation.h>
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/normalization.h>
 #include <lockstep/core/ops/fused.h>

@@ -1,7 +1,6 @@
 #include <cmath>
 
 #include <lockstep/core/autograd/sum.h>
-#include <lockstep/core/creation.h>
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/ops/math.h>
 #include <lockstep/core/tensor/checks.h>

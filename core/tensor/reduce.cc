@@ -1,5 +1,4 @@
 #include <lockstep/core/creation.h>
-#include <lockstep/core/elementwise.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/modes.h>
 #include <lockstep/core/tensor/reduce.h>

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstring>
 
 #include <lockstep/dist/control/rendezvous.h>
 #include <lockstep/kernels/runtime/fail.h>

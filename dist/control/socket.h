@@ -3,7 +3,6 @@
 // TCP sockets that never block, never raise SIGPIPE and are not inherited by other programs.
 
 #include <chrono>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>

@@ -3,7 +3,6 @@
 #include <lockstep/dist/replicas/bucket.h>
 #include <lockstep/dist/transport/group.h>
 #include <lockstep/kernels/math/element.h>
-#include <lockstep/kernels/math/walk.h>
 
 namespace lockstep::detail {
 namespace {

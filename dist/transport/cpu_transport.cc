@@ -1,7 +1,6 @@
 #include <lockstep/core/tensor/tensor_impl.h>
 #include <lockstep/dist/control/signal_block.h>
 #include <lockstep/dist/transport/cpu_transport.h>
-#include <lockstep/kernels/runtime/fail.h>
 
 namespace lockstep::detail {
 namespace {

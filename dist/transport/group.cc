@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include <lockstep/core/autograd/reducer.h>
 #include <lockstep/core/tensor/map.h>
 #include <lockstep/core/tensor/tensor_impl.h>
 #include <lockstep/dist/control/rendezvous.h>

@@ -4,7 +4,6 @@
 #include <unordered_map>
 
 #include <lockstep/core/creation.h>
-#include <lockstep/core/elementwise.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/kernels/math/element.h>
 #include <lockstep/kernels/runtime/capture.h>
