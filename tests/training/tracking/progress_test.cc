@@ -18,7 +18,7 @@ using training::ProgressBar;
 std::string drain(std::FILE* file, int other_end) {
   std::fclose(file);
   std::string text;
-  for (char byte = 0; read(other_end, &byte, 1) == 1;) text += byte;
+  for (char byte = 0; ::read(other_end, &byte, 1) == 1;) text += byte;
   close(other_end);
   return text;
 }
