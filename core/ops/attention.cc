@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include <lockstep/core/attention.h>
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/ops/attention.h>
 #include <lockstep/core/ops/fused.h>

@@ -5,6 +5,7 @@
 #include <lockstep/core/capture/captured_step.h>
 #include <lockstep/core/ops/in_place.h>
 #include <lockstep/core/ops/random.h>
+#include <lockstep/core/random.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/for_each.h>
 #include <lockstep/core/tensor/map.h>

@@ -13,6 +13,7 @@
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/io/atomic_file.h>
 #include <lockstep/data/formats/image.h>
+#include <lockstep/data/image.h>
 #include <lockstep/kernels/runtime/fail.h>
 
 namespace lockstep::data {

@@ -12,6 +12,7 @@
 
 #include <lockstep/core/creation.h>
 #include <lockstep/core/tensor/checks.h>
+#include <lockstep/data/loader.h>
 #include <lockstep/data/loading/loader.h>
 #include <lockstep/data/loading/prefetcher.h>
 #include <lockstep/kernels/runtime/capture.h>

@@ -2,6 +2,7 @@
 
 #include <csignal>
 #include <map>
+#include <optional>
 
 #include <lockstep/dist/control/socket.h>
 #include <lockstep/kernels/error.h>
