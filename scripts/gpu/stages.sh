@@ -107,11 +107,13 @@ stage_nccl() {
   fi
 }
 
-# NCCL does not support this, so a refusal to start is no failure of ours. A wrong sum or a hang is.
+# NCCL does not support this, so a refusal to start is no failure of ours. A wrong sum, a hang or a lack of
+# memory is, and so is a start that fails after another has worked.
 try_two_ranks_on_one_card() {
-  local refusal
+  local refusal log=$out/nccl-one-card/NcclRanks.log
   LOCKSTEP_TEST_SHARE_GPU=1 run_suites nccl-one-card 60 'NcclRanks.*'
-  refusal=$(grep -m 1 -oE "NCCL's start on .*" "$out/nccl-one-card/NcclRanks.log")
+  refusal=$(grep -m 1 -oE "NCCL's start on .*" "$log")
+  if grep -qE '^\[       OK \]|out of memory' "$log" || [[ $tally == *hung* || $tally == *stopped* ]]; then refusal=; fi
   if [[ $outcome == passed ]]; then
     verdict passed 'with one rank, and with two on one card over loopback'
   elif [[ -n $refusal ]]; then
@@ -121,37 +123,35 @@ try_two_ranks_on_one_card() {
   fi
 }
 
-stage_sanitizer() {
+# sanitize TOOL [OPTION...]
+sanitize() {
   can_run lockstep_tests || return 0
-  local sanitizer tool only_ours overall=passed outcomes=
+  local sanitizer
   sanitizer=$(PATH=$PATH:$(cmake_cache CUDAToolkit_BIN_DIR) command -v compute-sanitizer) || true
   if [[ -z $sanitizer ]]; then
     verdict 'not run' 'compute-sanitizer is neither on the PATH nor in the toolkit'
     return
   fi
-  # racecheck is by far the slowest, so it goes last.
-  for tool in memcheck initcheck synccheck racecheck; do
-    # It reports reads in cuBLAS's kernels that are not real. But initcheck must see what those kernels write.
-    only_ours=(--kernel-name kns=lockstep)
-    [[ $tool != initcheck ]] || only_ours=()
-    if ((SECONDS >= deadline)); then
-      outcome='not run' tally='no time was left'
-    else
-      # The suites launch every kernel of ours, which the emulated suite checks. The tools know the bounds and the
-      # history of a cudaMalloc block, so every tensor needs its own. Some tests make a CUDA call fail on purpose.
-      LOCKSTEP_NO_MEMORY_CACHE=1 run_suites "sanitizer-$tool" "$limit" '-Nccl*' \
-        "$sanitizer" --tool "$tool" --error-exitcode 1 --report-api-errors no "${only_ours[@]}"
-      if grep -rq 'Device not supported' "$out/sanitizer-$tool"; then
-        outcome='not run' tally='the tool does not support this device'
-      elif [[ $outcome == passed ]] && grep -rLE '(ERROR|RACECHECK) SUMMARY: 0 ' "$out/sanitizer-$tool" | grep .; then
-        outcome=failed tally='a suite has no clean summary'
-      fi
-    fi
-    outcomes+="${outcomes:+; }$tool $outcome ($tally)"
-    [[ $outcome == passed || $overall == failed ]] || overall=$outcome
-  done
-  verdict "$overall" "$outcomes"
+  # The suites launch every kernel of ours, which the emulated suite checks. The tools know the bounds and the
+  # history of a cudaMalloc block, so every tensor needs its own. Some tests make a CUDA call fail on purpose.
+  LOCKSTEP_NO_MEMORY_CACHE=1 run_suites "$1" $(((limit + 1) / 2)) '-Nccl*' \
+    "$sanitizer" --tool "$1" --error-exitcode 1 --report-api-errors no "${@:2}"
+  # shellcheck disable=SC2143 # with -L, the status of grep does not say whether it listed a file
+  if grep -rq 'Device not supported' "$out/$1"; then
+    verdict 'not run' 'the tool does not support this device'
+  elif [[ $outcome == passed && -n $(grep -rLE '(ERROR|RACECHECK) SUMMARY: 0 ' "$out/$1") ]]; then
+    verdict failed 'a suite has no clean summary'
+  else
+    verdict "$outcome" "$tally"
+  fi
 }
+
+# The tools report reads in cuBLAS's kernels that are not real. But initcheck must see what those kernels write.
+readonly only_our_kernels=(--kernel-name kns=lockstep)
+stage_memcheck() { sanitize memcheck "${only_our_kernels[@]}"; }
+stage_initcheck() { sanitize initcheck; }
+stage_synccheck() { sanitize synccheck "${only_our_kernels[@]}"; }
+stage_racecheck() { sanitize racecheck "${only_our_kernels[@]}"; }
 
 stage_microbenchmarks() {
   can_run kernel_bench || return 0

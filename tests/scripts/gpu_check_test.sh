@@ -25,7 +25,8 @@ EOF
 mock tools/compute-sanitizer <<'EOF'
 options=$*
 while [[ $1 != /* ]]; do shift; done
-"$@" && echo "========= ERROR SUMMARY: 0 errors, with $options"
+"$@" || exit
+[[ $FAULTS == mute ]] || echo "========= ERROR SUMMARY: 0 errors, with $options"
 EOF
 mock programs/kernel_bench <<<'echo "copy 3 us"'
 mock programs/workloads <<'EOF'
@@ -46,6 +47,7 @@ case "$FAULTS ${LOCKSTEP_TEST_SHARE_GPU:+shared} $*" in
   *list_tests*) printf '%s.\n  ATest\n' NcclAlone NcclRanks ;;
   *crash*=Softmax*) echo 'an illegal memory access was encountered' && kill -SEGV $$ ;;
   *hang*=Adam*) echo '[ RUN      ] Adam.Hangs' && exec sleep 100 ;;
+  *sometimes*shared*) printf '%s\n' '[       OK ] NcclRanks.ATest' "NCCL's start on cuda:0 failed" && exit 1 ;;
   *refuse*shared*) echo "NCCL's start on cuda:0 failed on rank 0 (NCCL: Duplicate GPU)" && exit 1 ;;
   *wrong*shared*) echo 'nccl_test.cc:1: Failure' && exit 1 ;;
   *shared*) passed 3 ;;
@@ -70,7 +72,7 @@ reports() {
 passes_on_a_sound_host() {
   check 0 build training tests nccl workloads microbenchmarks
   reports '^card +Made-up GPU' '^training +passed' '^tests +passed .* 4 of 4 suites passed, with 8 tests' \
-    '^nccl +passed .* two on one card' '^workloads +passed' '^sanitizer +not run .* not asked for' \
+    '^nccl +passed .* two on one card' '^workloads +passed' '^memcheck +not run .* not asked for' \
     '1 workloads: cuDNN has no sound engine'
 }
 
@@ -91,21 +93,27 @@ EOF
 says_when_nccl_refuses_one_card() {
   FAULTS=refuse check 0 build nccl
   reports '^nccl +passed .* with one rank only; NCCL refused .*Duplicate GPU'
-  FAULTS=wrong check 1 nccl
-  reports '^nccl +failed .* not two on one card'
+  for fault in wrong sometimes; do
+    FAULTS=$fault check 1 nccl
+    reports '^nccl +failed .* not two on one card'
+  done
 }
 
 keeps_its_budget() {
-  FAULTS=hang check 1 --budget 15
-  reports '^training +passed' '^tests +failed .* was stopped .* after 3 suites had passed' \
-    '^workloads +not run .* the budget of 15 s was spent' '^microbenchmarks +not run .* not asked for'
+  FAULTS=hang check 1 --budget 30
+  reports '^training +passed' '^tests +failed .* 11 s were over, after 3 suites had passed' '^workloads +passed' \
+    '^microbenchmarks +not run .* not asked for'
+  FAULTS=hang check 1 --budget 1 tests workloads
+  reports '^workloads +not run .* the budget of 1 s was spent'
 }
 
 sanitizes_every_suite() {
   check 0 build sanitizer
-  reports '^sanitizer +passed .*racecheck passed \(4 of 4 suites'
-  grep -q 'kns=lockstep' "$scratch/build/report/sanitizer-memcheck/Softmax.log" || fail "memcheck saw others' kernels"
-  if grep 'kns=' "$scratch/build/report/sanitizer-initcheck/Softmax.log"; then fail "initcheck missed cuBLAS's writes"; fi
+  reports '^'{mem,init,sync,race}'check +passed .* 4 of 4 suites'
+  grep -q 'kns=lockstep' "$scratch/build/report/memcheck/Softmax.log" || fail "memcheck saw others' kernels"
+  if grep 'kns=' "$scratch/build/report/initcheck/Softmax.log"; then fail "initcheck missed cuBLAS's writes"; fi
+  FAULTS=mute check 1 memcheck
+  reports '^memcheck +failed .* no clean summary'
 }
 
 "$1"
