@@ -26,8 +26,8 @@ if(missing)
   lockstep_go_without_cuda("${missing}")
 endif()
 
-# Sets NAME_INCLUDE_DIR to the folder of HEADER, and lets the build see what matches PATTERN there.
-function(lockstep_find_nvidia_headers name header pattern pip_package)
+# Sets NAME_INCLUDE_DIR to the folder of HEADER, and lets the build see what matches PATTERNS there.
+function(lockstep_find_nvidia_headers name header patterns pip_package)
   if(NOT ${name}_INCLUDE_DIR)
     # The header beside the library comes first, so that the two are of one version.
     set(beside)
@@ -42,23 +42,23 @@ function(lockstep_find_nvidia_headers name header pattern pip_package)
     set(missing "${header} was not found (set ${name}_ROOT)" PARENT_SCOPE)
     return()
   endif()
-  # pip's folder also has a set of the runtime's headers, often of another version than nvcc. A folder of links
-  # to only this library's headers keeps those out.
-  set(links ${PROJECT_BINARY_DIR}/nvidia/${name})
-  file(REMOVE_RECURSE ${links})
-  file(MAKE_DIRECTORY ${links})
-  file(GLOB entries RELATIVE ${${name}_INCLUDE_DIR} ${${name}_INCLUDE_DIR}/${pattern})
+  # pip's folder also has a set of the runtime's headers, often of another version than nvcc. A folder with only
+  # this library's headers keeps those out. They are copies, because a compiler may follow a link and then find
+  # the other set beside it.
+  set(copies ${PROJECT_BINARY_DIR}/nvidia/${name})
+  list(TRANSFORM patterns PREPEND ${${name}_INCLUDE_DIR}/)
+  file(GLOB entries LIST_DIRECTORIES false RELATIVE ${${name}_INCLUDE_DIR} ${patterns})
   foreach(entry IN LISTS entries)
-    file(CREATE_LINK ${${name}_INCLUDE_DIR}/${entry} ${links}/${entry} SYMBOLIC)
+    configure_file(${${name}_INCLUDE_DIR}/${entry} ${copies}/${entry} COPYONLY NO_SOURCE_PERMISSIONS)
   endforeach()
-  set(LOCKSTEP_NVIDIA_INCLUDE_DIRS ${links} ${LOCKSTEP_NVIDIA_INCLUDE_DIRS} PARENT_SCOPE)
+  set(LOCKSTEP_NVIDIA_INCLUDE_DIRS ${copies} ${LOCKSTEP_NVIDIA_INCLUDE_DIRS} PARENT_SCOPE)
 endfunction()
 
 set(LOCKSTEP_NVIDIA_INCLUDE_DIRS ${CUDAToolkit_INCLUDE_DIRS})
 lockstep_find_nvidia_headers(CUBLAS cublasLt.h cublas*.h cu${CUDAToolkit_VERSION_MAJOR})
-lockstep_find_nvidia_headers(NVTX nvtx3/nvToolsExt.h nvtx3 cu${CUDAToolkit_VERSION_MAJOR})
+lockstep_find_nvidia_headers(NVTX nvtx3/nvToolsExt.h "nvtx3/*;nvtx3/*/*" cu${CUDAToolkit_VERSION_MAJOR})
 lockstep_find_nvidia_headers(CUDNN cudnn.h cudnn*.h cudnn)
-lockstep_find_nvidia_headers(NCCL nccl.h nccl* nccl)
+lockstep_find_nvidia_headers(NCCL nccl.h nccl.h nccl)
 if(missing)
   lockstep_go_without_cuda("${missing}")
 endif()

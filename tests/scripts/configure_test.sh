@@ -46,7 +46,7 @@ takes_the_libraries_from_pip() {
   mkdir -p "$bare" "$pip"/{include,lib}
   cp -rsL "$toolkit"/{bin,include,lib64,nvvm} "$bare"
   rm -rf "$bare"/include/{cublas*,nvtx3} "$bare"/lib64/libcublas* "$bare"/lib64/stubs/libcublas*
-  ln -s "$cublas_headers"/cublas*.h "$nvtx_headers/nvtx3" "$pip/include"
+  cp -rL "$cublas_headers"/cublas*.h "$nvtx_headers/nvtx3" "$pip/include"
   ln -s "$(realpath "$cublaslt")" "$pip/lib/libcublasLt.so.13"
   for name in cuda_runtime_api driver_types library_types cuComplex; do
     echo '#error this is the second set of runtime headers' >"$pip/include/$name.h"
