@@ -193,6 +193,7 @@ def main() -> None:
     args = parser.parse_args()
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False  # so that fp32 is true fp32 on both sides
     device = torch.device(args.device)
     bf16 = args.precision == "bf16" if args.precision else device.type == "cuda"
     setup = Setup(device, bf16, args.compile)
