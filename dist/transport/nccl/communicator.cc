@@ -46,17 +46,24 @@ ncclUniqueId share_new_id(Group& group) {
 
 }  // namespace
 
-Communicator::Communicator(Group& group, Device device) : group_(group) {
+void Communicator::connect(Device device) {
   kernels::cuda::activate(device);
   // NCCL allocates outside our cache. One rank cannot repeat a start that failed, so the room is made first.
   empty_cache(device);
-  const ncclUniqueId id = share_new_id(group);
+  const ncclUniqueId id = share_new_id(group_);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
-  ncclComm_t handle = nullptr;
-  const ncclResult_t result = ncclCommInitRankConfig(&handle, group.world_size(), id, group.rank(), &config);
-  handle_.reset(handle);
-  complete(result, concat("NCCL's start on ", device));
+  const std::lock_guard lock(mutex_);
+  try {
+    ncclComm_t handle = nullptr;
+    const ncclResult_t result =
+        ncclCommInitRankConfig(&handle, group_.world_size(), id, group_.rank(), &config);
+    handle_.reset(handle);
+    complete(result, concat("NCCL's start on ", device));
+  } catch (...) {
+    abort(std::current_exception());
+    throw;
+  }
 }
 
 void Communicator::issue(const std::string& what, const kernels::cuda::Stream& stream, const Call& call) {

@@ -21,8 +21,9 @@ class Communicator final : public kernels::cuda::Watcher {
  public:
   using Call = std::function<ncclResult_t(ncclComm_t)>;
 
-  /// Collective.
-  Communicator(Group& group, Device device);
+  explicit Communicator(Group& group) : group_(group) {}
+  /// Collective. Start the `Watchdog` first, since the abort of a start that failed can block too.
+  void connect(Device device);
 
   /// Makes a call that queues work on `stream`, and returns once it is there. `what` completes "during ...".
   void issue(const std::string& what, const kernels::cuda::Stream& stream, const Call& call);

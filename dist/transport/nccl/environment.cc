@@ -31,8 +31,9 @@ std::string prepare_nccl_environment() {
     return "NCCL_COMM_ID is set, but each communicator needs an id of its own; unset it";
   // With NVLS an NVSwitch does the sums, in an order that differs between runs, so a resumed run would not
   // have the unbroken run's bits.
-  if (setting("NCCL_NVLS_ENABLE").empty() && strcasestr(setting("NCCL_ALGO").c_str(), "nvls") == nullptr)
-    setenv("NCCL_NVLS_ENABLE", "0", 1);
+  const std::string algorithms = setting("NCCL_ALGO");  // after a ^, those to leave out
+  const bool wants_nvls = !algorithms.starts_with('^') && strcasestr(algorithms.c_str(), "nvls") != nullptr;
+  if (setting("NCCL_NVLS_ENABLE").empty() && !wants_nvls) setenv("NCCL_NVLS_ENABLE", "0", 1);
   return {};
 }
 

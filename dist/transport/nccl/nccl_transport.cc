@@ -49,8 +49,9 @@ class NcclTransport final : public Transport {
  public:
   NcclTransport(Group& group, Device device)
       : stream_(kernels::cuda::per_device<CommunicationStream>(device)),
-        communicator_(std::make_shared<Communicator>(group, device)),
+        communicator_(std::make_shared<Communicator>(group)),
         watchdog_(*communicator_, group, device) {
+    communicator_->connect(device);
     kernels::cuda::watch(device, communicator_);
   }
 

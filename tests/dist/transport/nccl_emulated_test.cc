@@ -109,6 +109,13 @@ TEST_F(StuckNccl, AnAbortThatNeverReturnsEndsTheProcessWithTheCause) {
               testing::ExitedWithCode(1), "rank 0 has been blocked inside CUDA or NCCL for 10 s");
 }
 
+TEST_F(StuckNccl, AFailedStartWhoseAbortNeverReturnsEndsTheProcess) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const emulator::FaultGuard faults({.nccl_needs_bytes = int64_t{1} << 40, .nccl_abort_blocks = true});
+  EXPECT_EXIT(detail::make_nccl_transport(group_.impl(), device()), testing::ExitedWithCode(1),
+              "rank 0 has been blocked inside CUDA or NCCL for 10 s");
+}
+
 TEST_F(StuckNccl, WorkLostAtShutdownIsReportedByTheNextRead) {
   const Tensor x = vec({1, 2});
   {
@@ -196,6 +203,7 @@ TEST_F(EmulatedNccl, NvlsIsOffUnlessTheUserHasChosen) {
     };
     EXPECT_TRUE(uses_nvls_with("NCCL_ALGO", "NVLSTree"));
     EXPECT_FALSE(uses_nvls_with("NCCL_ALGO", "Ring"));
+    EXPECT_FALSE(uses_nvls_with("NCCL_ALGO", "^NVLSTree"));
     EXPECT_TRUE(uses_nvls_with("NCCL_NVLS_ENABLE", "1"));
     std::ofstream(file) << "NCCL_DEBUG=WARN\nNCCL_NVLS_ENABLE=1\n";
     EXPECT_TRUE(uses_nvls_with("NCCL_ALGO", "Ring"));
