@@ -46,6 +46,12 @@ struct Graphs {
 
 Graphs& graphs() { return immortal<Graphs>(); }
 
+/// Returns false if the device has no room for that.
+bool upload(const Capture& graph) {
+  if (!has_fewer_free_bytes(graph.device, state().faults.graph_uploads_need_bytes)) graph.uploaded = true;
+  return graph.uploaded;
+}
+
 }  // namespace
 
 void invalidate(Capture& capture, cudaError_t status, const char* reason) {
@@ -108,6 +114,13 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
   });
 }
 
+cudaError_t cudaGraphUpload(cudaGraphExec_t executable, cudaStream_t handle) {
+  return runtime_call(__func__, [&] {
+    require_current_stream(handle, cudaErrorInvalidResourceHandle);
+    return upload(*graphs().executables.at(executable)) ? cudaSuccess : cudaErrorMemoryAllocation;
+  });
+}
+
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t handle) {
   return runtime_call(__func__, [&] {
     const Recorded graph = graphs().executables.at(executable);
@@ -115,6 +128,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t handle) {
     if (stream.capture)
       invalidate(*stream.capture, cudaErrorStreamCaptureUnsupported, "the stream is being captured");
     require(stream.device == graph->device, cudaErrorInvalidValue, "the graph is for device ", graph->device);
+    if (!upload(*graph)) return cudaErrorMemoryAllocation;
     for (const GraphNode& node : graph->nodes) {
       for (const AllocationId& memory : node.memory) {
         if (!memory.is_live())

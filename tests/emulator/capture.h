@@ -23,6 +23,7 @@ struct Capture {
   int device = 0;
   bool invalidated = false;
   std::vector<GraphNode> nodes = {};
+  mutable bool uploaded = false;
 };
 
 /// Refuses a call that conflicts with `capture`, which then can only be ended.

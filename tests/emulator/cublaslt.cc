@@ -229,7 +229,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
     const Faults& faults = state().faults;
     if (faults.no_gemm_epilogue && (problem.bias != nullptr || problem.bias_gradient != nullptr))
       return kUnsupported;
-    if (faults.no_vector_gemm && std::min(problem.m, problem.n) == 1) return kUnsupported;
+    if (faults.no_vector_gemm && std::min(problem.m, problem.n) == 1)
+      return problem.bias != nullptr ? kInvalid : kUnsupported;
     if (faults.no_gemm_algorithm ||
         (faults.no_unaligned_gemm && std::ranges::min(algorithm.alignments) < 16)) {
       return CUBLAS_STATUS_SUCCESS;

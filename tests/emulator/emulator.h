@@ -65,7 +65,7 @@ struct Faults {
   /// No algorithm unless every alignment preference is at least 16.
   bool no_unaligned_gemm = false;
   bool no_gemm_algorithm = false;
-  /// No algorithm for a result of one row or one column.
+  /// No algorithm for a result of one row or one column. With a bias, the status is INVALID_VALUE.
   bool no_vector_gemm = false;
   /// Where split-K is allowed and would pay, the heuristic offers nothing else.
   bool only_split_gemm = false;
@@ -85,10 +85,11 @@ struct Faults {
   /// With fewer bytes free on the device, making a handle, planning and running fail to allocate.
   int64_t cublaslt_needs_bytes = 0;
   int64_t cudnn_needs_bytes = 0;
-  /// The same for loading a kernel at its launch, for cudaGraphInstantiate, and for NCCL's start and
-  /// collectives.
+  /// The same for loading a kernel at its launch, for cudaGraphInstantiate, for the upload that
+  /// precedes a graph's first launch, and for NCCL's start and collectives.
   int64_t kernels_need_bytes = 0;
   int64_t graphs_need_bytes = 0;
+  int64_t graph_uploads_need_bytes = 0;
   int64_t nccl_needs_bytes = 0;
   /// cudaErrorNotReady is kept for cudaGetLastError, like a failure.
   bool not_ready_is_an_error = false;

@@ -83,6 +83,9 @@ void StreamCapture::end() {
     check(cudaGraphInstantiate(&executable, graph, 0), "cudaGraphInstantiate");
     return executable;
   });
+  // Otherwise the first launch would allocate for this, where it cannot be repeated.
+  retry_with_empty_cache(
+      device(), [&] { check(cudaGraphUpload(executable_, activate(device()).handle()), "cudaGraphUpload"); });
   for (Constant& constant : constants_) {
     runtime(device()).write(constant.memory.data, constant.unsent.data(), constant.memory.bytes);
     constant.unsent = std::vector<char>();
