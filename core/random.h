@@ -55,6 +55,7 @@ Tensor randint(int64_t low, int64_t high, const Shape& shape, const TensorOption
 Tensor randperm(int64_t n, const TensorOptions& options = {});
 /// Draws `num_samples` positions from `weights` [C], or from each row of [N, C], in proportion to their
 /// values. It waits for the device, to refuse weights that are negative or not finite, or too few above 0.
+/// (ops/multinomial.cc)
 Tensor multinomial(const Tensor& weights, int64_t num_samples, bool replacement = false);
 
 /// Zeroes each element with probability `p`, and divides the others by 1 - p. No mask is stored: backward

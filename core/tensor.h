@@ -250,7 +250,7 @@ struct BackwardOptions {
 /// Tensors by name, as modules, optimizers and safetensors files exchange them.
 using StateDict = std::map<std::string, Tensor>;
 
-/// Prints the values, abbreviated beyond 1,000 of them.
+/// Prints the values, abbreviated beyond 1,000 of them (debug/printing.cc).
 std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
 
 }  // namespace lockstep

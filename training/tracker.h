@@ -22,7 +22,7 @@ class Tracker {
   virtual void log_config(const Config& config) = 0;
   virtual void flush() {}
 
-  /// How far the log has come, once that much is on disk. A checkpoint keeps it.
+  /// How far the log has come, once that much is on disk. A saved state keeps it.
   virtual StateDict state_dict() { return {}; }
   /// Takes the log back to that point, so that a resumed run repeats no step.
   virtual void load_state_dict(const StateDict& /*state*/) {}

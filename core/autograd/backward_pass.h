@@ -16,7 +16,8 @@ class BackwardPass {
  public:
   /// Where the gradients of leaves go.
   struct LeafSink {
-    /// Takes a leaf's gradient, in as many contributions as the leaf has uses.
+    /// Takes a leaf's gradient, in one contribution for each use of the leaf. Those of its slices come as
+    /// one, last.
     std::function<void(Leaf& leaf, const Tensor& gradient)> add;
     /// Optional: the same through `GradContext::deposit`.
     std::function<void(Leaf& leaf, const Depositor& write)> deposit;

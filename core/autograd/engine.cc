@@ -3,9 +3,9 @@
 // A backward first checks its arguments and its graph, and on several ranks agrees with the others. Only then
 // does it change anything, so one that is refused can be corrected and repeated.
 //
-// The loss scale exists only in here. With a scale of 1024 the walk starts from 1024 instead of 1, which
-// keeps small fp16 gradients from underflowing, and each gradient is divided by 1024 as it is added to its
-// leaf.
+// Scaled values exist only during the walk. With a scale of 1024 the walk starts from 1024 instead of 1,
+// which keeps small fp16 gradients from underflowing, and each gradient is divided by 1024 as it is added to
+// its leaf.
 
 #include <algorithm>
 #include <cmath>
@@ -109,7 +109,7 @@ void accumulate(BackwardPass& pass, const Tensor& seed, const BackwardOptions& o
 }  // namespace
 
 void run_backward(const Tensor& root, const BackwardOptions& options, const std::shared_ptr<LossScale>& scale,
-                  Reducer* reducer) {
+                  Reducer* reducer, const ExtraGroup& extra) {
   const auto modes = plain_modes();
 
   // 1. Check.
@@ -120,7 +120,7 @@ void run_backward(const Tensor& root, const BackwardOptions& options, const std:
   }
   const Tensor seed = make_seed("backward", root, options.gradient, scale ? scale->scale : Tensor());
   const std::vector<Leaf*> targets = pass.target_leaves();
-  WeightUpdate weights(targets, make_weight(options.weight, root.device()));
+  BackwardWeight weights(targets, make_weight(options.weight, root.device()), extra);
 
   // 2. Agree with the other ranks on what is going to be reduced.
   if (Reducer* own = reducer_of("backward", targets)) reducer = own;

@@ -52,7 +52,7 @@ class Gradient {
 
   /// `values()`, allocated if need be, for a kernel that overwrites an empty gradient and adds to any other.
   const Tensor& buffer();
-  /// After such a kernel. If it is `weighted`, a `WeightUpdate` must have been applied.
+  /// After such a kernel. If it is `weighted`, a `BackwardWeight` must have been applied.
   void note_contribution(bool weighted);
   void note_scale(const std::shared_ptr<LossScale>& scale);
   /// Replaces it by a true gradient. The loss scales stay, so that an overflow still reaches them.
@@ -71,8 +71,8 @@ class Gradient {
 
   // Weights.
 
-  const std::shared_ptr<WeightGroup>& group() const { return group_; }
-  void join(std::shared_ptr<WeightGroup> group) { group_ = std::move(group); }
+  const std::shared_ptr<TotalGroup>& group() const { return group_; }
+  void join(std::shared_ptr<TotalGroup> group) { group_ = std::move(group); }
   /// The total of this rank's backward calls, including those that reached only others of its group. May be
   /// null.
   std::shared_ptr<WeightTotal> own_total() const;
@@ -93,7 +93,7 @@ class Gradient {
   Tensor values_;
   TotalInUse total_;   ///< set in `WeightedSum`, and in `Reduced` if this rank had a weight
   RankWeights ranks_;  ///< in `Reduced`
-  std::shared_ptr<WeightGroup> group_;
+  std::shared_ptr<TotalGroup> group_;
   std::vector<std::shared_ptr<LossScale>> scales_;
 };
 

@@ -9,7 +9,7 @@ namespace lockstep::detail {
 /// and multiplies by the weight. Where small ones can share a launch, they wait here and go together.
 class GradientWriter {
  public:
-  /// Both are optional; a weight must have been applied by a `WeightUpdate`.
+  /// Both are optional; a weight must have been applied by a `BackwardWeight`.
   GradientWriter(std::shared_ptr<LossScale> scale, Tensor weight)
       : scale_(std::move(scale)), weight_(std::move(weight)) {}
 

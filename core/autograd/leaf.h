@@ -3,6 +3,7 @@
 // All that training keeps beside a tensor. `requires_grad_()` makes it, and backward, the optimizers and the
 // ranks all meet here, which is why none of them has to know the others.
 
+#include <atomic>
 #include <mutex>
 
 #include <lockstep/core/autograd/gradient.h>
@@ -28,7 +29,7 @@ class HalfCopy {
 
  private:
   Tensor values_;
-  uint64_t version_ = 0;
+  std::atomic<uint64_t> version_ = 0;
   std::mutex mutex_;
 };
 

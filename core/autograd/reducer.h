@@ -1,5 +1,11 @@
 #pragma once
 
+// On several ranks, a backward and a step have to communicate, but `core/` and `optim/` lie below `dist/`. So
+// they call this interface, which they find through the leaves, and dist/replicas/bucket_reducer.h implements
+// it.
+//
+// The invariant: all ranks make the collective calls in the same order, or all of them get an error.
+
 #include <span>
 
 #include <lockstep/core/tensor.h>
@@ -8,16 +14,15 @@
 namespace lockstep::detail {
 
 struct Leaf;
-class WeightUpdate;
+class BackwardWeight;
 
-/// Keeps gradients equal across ranks. Leaves point to it, which is how backward and `optim/` work with
-/// `dist/` without including it.
+/// Keeps gradients equal across ranks.
 class Reducer {
  public:
   struct BackwardPlan {
     std::span<Leaf* const> targets;  ///< the leaves that it will reach on this rank
     std::span<const Tensor> inputs;  ///< what it was narrowed to, if anything
-    const WeightUpdate& weights;     ///< not applied yet
+    const BackwardWeight& weights;   ///< not applied yet
     bool sync = false;
   };
 
@@ -32,7 +37,7 @@ class Reducer {
 
   // A backward calls these in order. With `sync`, the first and the last are collective.
 
-  /// Before the backward has changed anything, so that a refusal leaves all as it was.
+  /// Before the backward has changed anything, so that a refusal leaves every true gradient as it was.
   virtual void begin_backward(const BackwardPlan& plan, const std::shared_ptr<class LossScale>& scale) = 0;
   /// The leaf has had its last contribution.
   virtual void gradient_ready(const Leaf& leaf) = 0;

@@ -1,3 +1,7 @@
+// A replayed graph repeats the kernels of its capture and runs none of the host's code. That is right only
+// while the host would have made the same choices, such as which parameters are frozen. Each hook here
+// remembers such state, says when it has changed, and updates it as the skipped code would have.
+
 #include <lockstep/core/autograd/replay_hooks.h>
 #include <lockstep/core/capture/captured_step.h>
 

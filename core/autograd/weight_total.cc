@@ -18,7 +18,7 @@ void list_once(std::vector<T*>& list, T* entry) {
 
 }  // namespace
 
-WeightUpdate::WeightUpdate(std::span<Leaf* const> targets, Tensor weight)
+BackwardWeight::BackwardWeight(std::span<Leaf* const> targets, Tensor weight, const ExtraGroup& extra)
     : targets_(targets), weight_(std::move(weight)) {
   const bool weighted = weight_.defined();
   for (const Leaf* leaf : targets) {
@@ -36,36 +36,39 @@ WeightUpdate::WeightUpdate(std::span<Leaf* const> targets, Tensor weight)
     // It is not the group's total if only some of the group's gradients were cleared.
     list_once(added_to_, leaf->gradient.own_total().get());
   }
-  for (const WeightGroup* group : groups_) list_once(added_to_, group->current().get());
+  if (!lists(groups_, extra.group)) missed_ = extra;
+  list_once(groups_, extra.group);
+  for (const TotalGroup* group : groups_) list_once(added_to_, group->current().get());
 }
 
-bool WeightUpdate::changes(const Gradient& gradient) const {
+bool BackwardWeight::changes(const Gradient& gradient) const {
   const WeightTotal* total = gradient.own_total().get();
   return total != nullptr ? lists(added_to_, total) : lists(groups_, gradient.group().get());
 }
 
-void WeightUpdate::apply() {
+void BackwardWeight::apply() {
   if (!weight_.defined()) return;
-  std::shared_ptr<WeightGroup> without_optimizer;
+  std::shared_ptr<TotalGroup> without_optimizer;
   for (Leaf* leaf : targets_) {
     if (leaf->gradient.group()) continue;
-    if (!without_optimizer) without_optimizer = std::make_shared<WeightGroup>(WeightGroup{.temporary = true});
+    if (!without_optimizer) without_optimizer = std::make_shared<TotalGroup>(TotalGroup{.temporary = true});
     leaf->gradient.join(without_optimizer);
   }
   list_once(groups_, without_optimizer.get());
 
-  for (WeightGroup* group : groups_) {
+  for (TotalGroup* group : groups_) {
     if (!group->current()) {
+      const Device device = group == missed_.group ? missed_.device : weight_.device();
       // An unused total is written again, which keeps its address for the GPU's tables.
-      if (!group->total || group->total->users > 0 || group->total->sum.device() != weight_.device())
-        group->total = std::make_shared<WeightTotal>(
-            WeightTotal{allocate("backward", {}, DType::F64, weight_.device())});
+      if (!group->total || group->total->users > 0 || group->total->sum.device() != device)
+        group->total =
+            std::make_shared<WeightTotal>(WeightTotal{allocate("backward", {}, DType::F64, device)});
       group->total->sum.copy_(weight_);
       group->open = true;
     }
     in_use_.emplace_back(group->total);
   }
-  for (const WeightTotal* total : added_to_) total->sum.add_(weight_);
+  for (const WeightTotal* total : added_to_) total->sum.add_(weight_.to(total->sum.device()));
 }
 
 }  // namespace lockstep::detail

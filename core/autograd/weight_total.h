@@ -46,7 +46,7 @@ class TotalInUse {
 };
 
 /// The gradients that share a total: those of one optimizer, or of one accelerator.
-struct WeightGroup {
+struct TotalGroup {
   /// The total that the next backward adds to. Null if that backward starts a new one.
   std::shared_ptr<WeightTotal> current() const { return open && total->users > 0 ? total : nullptr; }
 
@@ -55,12 +55,18 @@ struct WeightGroup {
   bool temporary = false;  ///< made for leaves that are in no optimizer; each leaves it when it is cleared
 };
 
+/// A group in which a backward's weight counts even if the backward reaches none of its gradients.
+struct ExtraGroup {
+  TotalGroup* group = nullptr;
+  Device device = {};  ///< of those gradients
+};
+
 /// What one backward does to the totals. It is worked out first and applied later, so that the ranks can
 /// agree on the backward, or refuse it, in between.
-class WeightUpdate {
+class BackwardWeight {
  public:
   /// `weight` is an f64 scalar, or undefined for a backward without one. Refuses to mix the two kinds.
-  WeightUpdate(std::span<Leaf* const> targets, Tensor weight);
+  BackwardWeight(std::span<Leaf* const> targets, Tensor weight, const ExtraGroup& extra);
 
   const Tensor& weight() const { return weight_; }
   /// Whether `apply` changes that gradient's total, as it can for one that the backward does not reach.
@@ -71,7 +77,8 @@ class WeightUpdate {
  private:
   std::span<Leaf* const> targets_;
   Tensor weight_;
-  std::vector<WeightGroup*> groups_;  ///< of the targets, each once
+  ExtraGroup missed_;                ///< the extra group, if no target is in it
+  std::vector<TotalGroup*> groups_;  ///< each once
   std::vector<WeightTotal*> added_to_;
   std::vector<TotalInUse> in_use_;
 };

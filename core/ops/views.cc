@@ -1,3 +1,9 @@
+// A view is another shape, strides and offset on the same storage, so making one launches nothing. Its
+// gradient is the opposite view of the incoming gradient.
+//
+// Slices need more care. If each of T slices gave a gradient of the whole tensor's size, zero but for its
+// part, a loop over them would cost T * T. So all slices of a tensor add to views of one array.
+
 #include <algorithm>
 
 #include <lockstep/core/autograd/node.h>

@@ -1,7 +1,7 @@
 #pragma once
 
 // How ops report to an activation checkpoint, which has to know all that its function reads and does in order
-// to run it again. recompute/call_observer.h implements it.
+// to run it again. recompute/run_observer.h implements it.
 
 #include <span>
 

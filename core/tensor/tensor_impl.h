@@ -44,7 +44,7 @@ struct TensorImpl {
 
 /// Set while this thread captures a `CudaGraph`.
 inline constinit thread_local CapturedStep* step_in_capture = nullptr;
-void note_in_capture(const TensorImpl& tensor, bool is_new);
+void note_in_capture(const TensorImpl& tensor, bool is_new);  // in capture/captured_step.cc
 
 /// A capture has to know all the memory that its kernels use. `data` and `version` tell it, and code that
 /// takes an address straight from a `TensorImpl` must call this.

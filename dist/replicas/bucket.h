@@ -1,5 +1,11 @@
 #pragma once
 
+// An all-reduce has a fixed cost, so one for each of a model's hundreds of small gradients would be slow, and
+// copying them together would cost a pass. Instead the gradients live side by side in one array, where
+// backward writes them and the optimizer reads them.
+//
+// The invariant: all ranks have the same buckets, with the same leaves in the same order.
+
 #include <lockstep/core/autograd/leaf.h>
 
 namespace lockstep::detail {

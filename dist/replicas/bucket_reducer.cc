@@ -85,7 +85,7 @@ BucketReducer::Member* BucketReducer::member_of(const Leaf* leaf) {
   return found != number_of_leaf_.end() ? &members_[found->second] : nullptr;
 }
 
-Report BucketReducer::own_report(const WeightUpdate* coming) {
+Report BucketReducer::own_report(const BackwardWeight* coming) {
   Report report;
   report.facts.bytes = group_.bytes_communicated();
   report.flags.reserve(members_.size());

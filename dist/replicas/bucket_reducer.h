@@ -55,7 +55,7 @@ class BucketReducer final : public Reducer {
   Member* member_of(const Leaf* leaf);
 
   /// As things stand, or as they will once the weight of a `coming` backward is counted.
-  Report own_report(const WeightUpdate* coming = nullptr);
+  Report own_report(const BackwardWeight* coming = nullptr);
   void mark(Report& report, const Leaf* leaf, uint8_t flags) const;
   /// Collective: the ranks' reports, checked against each other and merged into one.
   Report compare(const char* op, const std::string& action, Report own);

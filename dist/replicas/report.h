@@ -11,7 +11,7 @@ class Group;
 /// What one rank holds, as it tells the others before gradients are reduced. All ranks decide from the same
 /// reports, so they start the same collectives whatever each one's backward reached.
 struct Report {
-  /// Of a parameter, or for the last one also of a buffer.
+  /// Of a parameter. A buffer can only be `kWritten`.
   enum Flag : uint8_t {
     kFrozen = 1,
     kWanted = 2,    ///< by the call at hand

@@ -40,9 +40,9 @@ LOCKSTEP_HD double clip_factor(double norm, double max_norm) {
 template <class Team>
 LOCKSTEP_KERNEL_CODE double total_norm(const Team& team, const SlotTable& table) {
   SumOfSquares sum{};
-  for (int64_t chunk = team.lane(); chunk < table.chunks - table.own_chunks; chunk += team.size())
+  for (int64_t chunk = team.lane(); chunk < table.chunks - table.local_chunks; chunk += team.size())
     sum.add(table.chunk_norms[chunk]);
-  if (team.lane() == 0 && table.own_squares != nullptr) sum.ordinary += *table.own_squares;
+  if (team.lane() == 0 && table.local_squares != nullptr) sum.ordinary += *table.local_squares;
   return team.reduce(sum, [](SumOfSquares a, SumOfSquares b) { return a + b; }).root();
 }
 
@@ -77,27 +77,32 @@ LOCKSTEP_HD Coefficients<double> rule_coefficients(const Hyperparameters& h, dou
   c.shrink = 1;
   c.step_size = lr;
   const auto t = static_cast<double>(step);
-  if (h.rule == RuleKind::Sgd || h.rule == RuleKind::Nesterov) {
-    c.nesterov = h.rule == RuleKind::Nesterov;
-    c.l2 = h.weight_decay;
-    c.keep1 = h.sgd.momentum;
-    c.take1 = step == 1 ? 1 : 1 - h.sgd.dampening;
-  } else if (h.rule == RuleKind::Adafactor) {  // `scale_step` completes `step_size`, and sets `decay`
-    c.keep1 = h.adafactor.beta1;
-    c.take1 = 1 - c.keep1;
-    c.take2 = std::pow(t, h.adafactor.decay_rate);
-    c.keep2 = 1 - c.take2;
-    c.eps = h.adafactor.least_square;
-  } else {
-    if (h.rule == RuleKind::AdamW) c.shrink = 1 - lr * h.weight_decay;
-    if (h.rule == RuleKind::Adam) c.l2 = h.weight_decay;
-    c.keep1 = h.adam.beta1;
-    c.take1 = 1 - c.keep1;
-    c.keep2 = h.adam.beta2;
-    c.take2 = 1 - c.keep2;
-    c.step_size /= 1 - std::pow(c.keep1, t);
-    c.root_correction = 1 / std::sqrt(1 - std::pow(c.keep2, t));
-    c.eps = h.adam.eps;
+  switch (h.rule) {
+    case RuleKind::Sgd:
+    case RuleKind::Nesterov:
+      c.nesterov = h.rule == RuleKind::Nesterov;
+      c.decay = h.weight_decay;
+      c.keep1 = h.sgd.momentum;
+      c.take1 = step == 1 ? 1 : 1 - h.sgd.dampening;
+      break;
+    case RuleKind::Adafactor:  // `scale_step` completes `step_size`, and sets `decay`
+      c.keep1 = h.adafactor.beta1;
+      c.take1 = 1 - c.keep1;
+      c.take2 = std::pow(t, h.adafactor.decay_rate);
+      c.keep2 = 1 - c.take2;
+      c.eps = h.adafactor.least_square;
+      break;
+    case RuleKind::Adam:
+    case RuleKind::AdamW:
+      if (h.rule == RuleKind::AdamW) c.shrink = 1 - lr * h.weight_decay;
+      if (h.rule == RuleKind::Adam) c.decay = h.weight_decay;
+      c.keep1 = h.adam.beta1;
+      c.take1 = 1 - c.keep1;
+      c.keep2 = h.adam.beta2;
+      c.take2 = 1 - c.keep2;
+      c.step_size /= 1 - std::pow(c.keep1, t);
+      c.root_correction = 1 / std::sqrt(1 - std::pow(c.keep2, t));
+      c.eps = h.adam.eps;
   }
   return c;
 }

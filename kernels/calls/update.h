@@ -36,10 +36,10 @@ constexpr int64_t kChunk = 16384;
 struct Slot {
   void* weight = nullptr;
   void* grad = nullptr;
-  void* first_moment = nullptr;          ///< null without momentum
-  void* second_moment = nullptr;         ///< null for SGD
-  void* copy = nullptr;                  ///< the 16-bit copy of the weight, if there is one
-  const double* total_weight = nullptr;  ///< what a weighted gradient has to be divided by
+  void* first_moment = nullptr;     ///< null without momentum
+  void* second_moment = nullptr;    ///< null for SGD
+  void* copy = nullptr;             ///< the 16-bit copy of the weight, if there is one
+  const double* divisor = nullptr;  ///< what a weighted gradient has to be divided by
   int64_t numel = 0;
   int64_t first_chunk = 0;
   int32_t parameter = 0;  ///< its position in the optimizer
@@ -55,8 +55,8 @@ struct SlotTable {
   double* chunk_norms = nullptr;
   /// On several ranks, the last chunks may be this rank's own. Their place in the norm is then taken by the
   /// sum of the squares of all ranks' own gradients.
-  int64_t own_chunks = 0;
-  const double* own_squares = nullptr;
+  int64_t local_chunks = 0;
+  const double* local_squares = nullptr;
 };
 
 enum class RuleKind : int64_t { Adam, AdamW, Sgd, Nesterov, Adafactor };
@@ -108,10 +108,10 @@ template <class T>
 struct Coefficients {
   bool active;  ///< false in a skipped step
   bool nesterov;
-  T grad_factor;                 ///< clipping, and the division by the total weight
-  T l2;                          ///< the share of the weight that joins the gradient
+  T grad_factor;  ///< clipping, and the division by the total weight
+  /// The share of the weight that is added to the gradient, or by Adafactor to its normalised update.
+  T decay;
   T shrink;                      ///< AdamW's decay: what the weight is multiplied by
-  T decay;                       ///< Adafactor's: the share of the weight that joins the step
   T keep1, take1, keep2, take2;  ///< moment = keep * moment + take * new
   T step_size;
   T root_correction;  ///< 1 / sqrt(1 - beta2^t)

@@ -47,7 +47,7 @@ LOCKSTEP_HD T weighted(T incoming, T factor) {
 
 /// The factor that makes a slot's buffer the true gradient; 0 if its total weight is 0.
 LOCKSTEP_HD double true_gradient_factor(const Slot& slot) {
-  const double total = slot.total_weight != nullptr ? *slot.total_weight : 1.0;
+  const double total = slot.divisor != nullptr ? *slot.divisor : 1.0;
   return total == 0 ? 0 : 1 / total;
 }
 
@@ -81,15 +81,14 @@ LOCKSTEP_HD Chunk find_chunk(const SlotTable& table, int64_t chunk) {
 
 template <class T>
 LOCKSTEP_HD Coefficients<T> narrow(const Coefficients<double>& c) {
-  return {c.active,       c.nesterov,           T(c.grad_factor), T(c.l2),    T(c.shrink),
-          T(c.decay),     T(c.keep1),           T(c.take1),       T(c.keep2), T(c.take2),
-          T(c.step_size), T(c.root_correction), T(c.eps)};
+  return {c.active,   c.nesterov, T(c.grad_factor), T(c.decay),     T(c.shrink),          T(c.keep1),
+          T(c.take1), T(c.keep2), T(c.take2),       T(c.step_size), T(c.root_correction), T(c.eps)};
 }
 
 /// Updates one element. Adam has two moments, SGD with momentum one, and plain SGD none.
 template <int Moments, class T>
 LOCKSTEP_HD void update_element(const Coefficients<T>& c, T grad, T& weight, T& first, T& second) {
-  const T g = grad * c.grad_factor + weighted(weight, c.l2);  // a weight may be a mask of -inf
+  const T g = grad * c.grad_factor + weighted(weight, c.decay);  // a weight may be a mask of -inf
   if constexpr (Moments == 2) {
     first = c.keep1 * first + c.take1 * g;
     second = c.keep2 * second + c.take2 * g * g;

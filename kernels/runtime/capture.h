@@ -44,6 +44,7 @@ inline void refuse_read_in_capture(const char* op, std::optional<Device> source 
                "yet; return a tensor from the captured function, and read it afterwards");
 }
 
+// Defined in cuda/runtime/capture.cc.
 namespace cuda {
 std::unique_ptr<Capture> begin_capture(Device device);
 }

@@ -19,6 +19,8 @@ class DeviceMark {
   virtual double seconds_since(const DeviceMark& earlier) const = 0;
 };
 
+// Defined in cpu/runtime.cc and cuda/runtime/profiling.cc.
+
 namespace cpu {
 void reset_peak_memory();
 }

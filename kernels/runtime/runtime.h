@@ -116,6 +116,8 @@ struct FoundGpus {
   std::string why_none;
 };
 
+// Defined in cpu/runtime.cc, and in cuda/runtime/: find_gpus.cc, runtime.cc and stream.cc.
+
 namespace cpu {
 Runtime& runtime();
 }

@@ -1,6 +1,7 @@
 #pragma once
 
-// Copies to a GPU that run beside its computation. Only a build with CUDA defines these.
+// Copies to a GPU that run beside its computation. Only a build with CUDA defines these, in
+// cuda/runtime/upload.cc.
 
 #include <lockstep/kernels/runtime/runtime.h>
 

@@ -86,8 +86,8 @@ OptimizerImpl::OptimizerImpl(std::unique_ptr<Rule> rule, const std::vector<optim
   const TensorOptions counters{.dtype = DType::I64, .device = parameters_.front().tensor.device()};
   steps_ = zeros(std::ssize(parameters_), counters);
   status_ = zeros(sizeof(kernels::StepStatus) / sizeof(int64_t), counters);
-  const auto weight_group = std::make_shared<WeightGroup>();
-  for (Leaf* leaf : leaves_) leaf->gradient.join(weight_group);
+  const auto total_group = std::make_shared<TotalGroup>();
+  for (Leaf* leaf : leaves_) leaf->gradient.join(total_group);
 }
 
 std::string OptimizerImpl::describe(size_t parameter) const {
@@ -194,7 +194,7 @@ void OptimizerImpl::load_state_dict(const StateDict& state) {
   status_.copy_(tensor(status));
   groups_ = std::move(groups);
   parameters_ = std::move(parameters);
-  reports_.clear();
+  pending_statuses_.clear();
   restored_at_ = status[0];
 }
 

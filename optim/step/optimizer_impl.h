@@ -1,5 +1,9 @@
 #pragma once
 
+// Only the device knows whether a step was applied or skipped, and asking would make the host wait. So the
+// counts, and the rates that follow from them, live on the device. The host reads each step's status several
+// steps later, only to raise errors.
+
 #include <deque>
 
 #include <lockstep/optim/step/rule.h>
@@ -45,7 +49,7 @@ class OptimizerImpl {
   friend class StepHook;
 
   /// A step reads the status of the step this many before it, which a GPU has long finished.
-  static constexpr size_t kReportLag = 8;
+  static constexpr size_t kStatusLag = 8;
 
   std::string describe(size_t parameter) const;
   void check_layout() const;
@@ -58,19 +62,19 @@ class OptimizerImpl {
   kernels::Participant prepare(Device device, std::vector<LossScale*>& scales, Reducer* sharing);
   void add_slot(OptimizedParameter& parameter, std::vector<LossScale*>& scales);
   void mark_written();
-  void start_report(const Tensor& status);
-  static void check_reports(std::span<OptimizerImpl* const> optimizers, size_t leave_pending);
+  void start_status_read(const Tensor& status);
+  static void check_statuses(std::span<OptimizerImpl* const> optimizers, size_t leave_pending);
 
   std::unique_ptr<Rule> rule_;
   StepOptions options_;
   std::vector<kernels::Hyperparameters> groups_;
   std::vector<OptimizedParameter> parameters_;
-  std::vector<Leaf*> leaves_;                                  ///< theirs
-  bool distributed_ = false;                                   ///< whether its last step was on several ranks
-  int64_t restored_at_ = 0;                                    ///< the step of the state that was loaded last
-  Tensor steps_;                                               ///< i64, per parameter
-  Tensor status_;                                              ///< a `kernels::StepStatus`
-  std::deque<std::unique_ptr<kernels::PendingRead>> reports_;  ///< copies of it, oldest first
+  std::vector<Leaf*> leaves_;  ///< theirs
+  bool distributed_ = false;   ///< whether its last step was on several ranks
+  int64_t restored_at_ = 0;    ///< the step of the state that was loaded last
+  Tensor steps_;               ///< i64, per parameter
+  Tensor status_;              ///< a `kernels::StepStatus`
+  std::deque<std::unique_ptr<kernels::PendingRead>> pending_statuses_;  ///< copies of it, oldest first
 
   // Of the step at hand.
   std::vector<OptimizedParameter*> stepped_;  ///< those with a gradient, in the order of `slots_`

@@ -5,7 +5,7 @@
 // clipping, skipping, loss scales, schedules, capture, and saving and loading the state.
 //
 // A new rule is a class in optim/rules/ and an `Optimizer` whose constructor passes it on; sgd.cc is the
-// shortest.
+// shortest. It also needs a `RuleKind`, and that kind's case in `rule_coefficients` (kernels/calls/settle.h).
 
 #include <cmath>
 
@@ -58,9 +58,9 @@ class Rule {
       if (state.size() > 1) slots[i].second_moment = data(state[1].value);
     }
   }
-  /// Queues the update, which must leave a parameter and its state alone unless its coefficients are
-  /// `active`. Only the device knows whether they are. By default it is the elementwise kernel that serves
-  /// Adam and SGD.
+  /// Queues the update. The default kernel does SGD for a slot with at most one moment, and Adam for one with
+  /// two. Any other has to leave a slot alone unless its coefficients are `active`, which only the device
+  /// knows; multiply the gradient by their `grad_factor`; and write `Slot::copy` with the weight.
   virtual void apply(Device device, const kernels::Participant& step) const {
     kernels::dispatch("step", device, kernels::ApplyUpdate{step.table, step.coefficients});
   }

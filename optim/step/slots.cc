@@ -32,7 +32,7 @@ kernels::Slot& Slots::add(const Leaf& leaf) {
   const TensorImpl& grad = leaf.gradient.values().impl();
   const int64_t numel = grad.shape.numel();
   slots_.push_back({.grad = data(leaf.gradient.values()),
-                    .total_weight = data<double>(leaf.gradient.divisor()),
+                    .divisor = data<double>(leaf.gradient.divisor()),
                     .numel = numel,
                     .first_chunk = chunks_,
                     .dtype = grad.dtype});
@@ -49,8 +49,8 @@ kernels::SlotTable Slots::upload(Device device, Reducer* sharing) {
           .size = std::ssize(slots_),
           .chunks = chunks_,
           .chunk_norms = chunk_norms_.data<double>(),
-          .own_chunks = sharing != nullptr ? local_chunks_ : 0,
-          .own_squares = data<double>(local_squares_)};
+          .local_chunks = sharing != nullptr ? local_chunks_ : 0,
+          .local_squares = data<double>(local_squares_)};
 }
 
 void Slots::measure(const char* op, const kernels::SlotTable& table, Device device, Reducer* sharing) {

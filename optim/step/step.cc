@@ -162,21 +162,22 @@ void OptimizerImpl::mark_written() {
   }
 }
 
-void OptimizerImpl::start_report(const Tensor& status) {
-  reports_.push_back(kernels::runtime(status.device()).start_read(data(status), sizeof(kernels::StepStatus)));
+void OptimizerImpl::start_status_read(const Tensor& status) {
+  pending_statuses_.push_back(
+      kernels::runtime(status.device()).start_read(data(status), sizeof(kernels::StepStatus)));
 }
 
 /// Reads the statuses of earlier steps, all but the last `leave_pending`, and raises what they report.
-void OptimizerImpl::check_reports(std::span<OptimizerImpl* const> optimizers, size_t leave_pending) {
+void OptimizerImpl::check_statuses(std::span<OptimizerImpl* const> optimizers, size_t leave_pending) {
   int64_t run = 0;
   std::string cause;
   for (OptimizerImpl* optimizer : optimizers) {
-    for (auto& reports = optimizer->reports_; reports.size() > leave_pending;) {
-      const auto status = *static_cast<const kernels::StepStatus*>(reports.front()->wait());
-      reports.pop_front();
+    for (auto& pending = optimizer->pending_statuses_; pending.size() > leave_pending;) {
+      const auto status = *static_cast<const kernels::StepStatus*>(pending.front()->wait());
+      pending.pop_front();
       if (status.faulted != 0 && optimizer->distributed_) {
         // Every rank has to throw here, and only here, whichever of them met the index.
-        for (OptimizerImpl* each : optimizers) each->reports_.clear();
+        for (OptimizerImpl* each : optimizers) each->pending_statuses_.clear();
         synchronize(optimizer->status_.device());
         fail(
             "step: steps were skipped because an index was out of range on one of the ranks, whose own error "
@@ -191,7 +192,7 @@ void OptimizerImpl::check_reports(std::span<OptimizerImpl* const> optimizers, si
     }
   }
   if (run == 0) return;
-  for (OptimizerImpl* optimizer : optimizers) optimizer->reports_.clear();
+  for (OptimizerImpl* optimizer : optimizers) optimizer->pending_statuses_.clear();
   fail("step: ", run, " steps in a row were skipped, the last because ",
        cause.empty() ? "another optimizer or rank in the step had a non-finite gradient" : cause,
        "; check the data and the loss, lower the learning rate, or use bf16 if fp16 activations overflow");
@@ -199,7 +200,7 @@ void OptimizerImpl::check_reports(std::span<OptimizerImpl* const> optimizers, si
 
 kernels::StepStatus OptimizerImpl::read_status(const char* op) {
   kernels::refuse_read_in_capture(op);
-  check_reports(std::array{this}, 0);
+  check_statuses(std::array{this}, 0);
   kernels::StepStatus status;
   kernels::runtime(status_.device()).read(&status, data(status_), sizeof status);
   return status;
@@ -263,8 +264,8 @@ optim::StepResult OptimizerImpl::step(std::span<OptimizerImpl* const> optimizers
     for (OptimizerImpl* optimizer : optimizers) StepHook::of(*optimizer)->end_step(optimizers);
     return result;
   }
-  for (OptimizerImpl* optimizer : optimizers) optimizer->start_report(optimizer->status_);
-  check_reports(optimizers, device.is_cuda() ? kReportLag : 0);
+  for (OptimizerImpl* optimizer : optimizers) optimizer->start_status_read(optimizer->status_);
+  check_statuses(optimizers, device.is_cuda() ? kStatusLag : 0);
   return result;
 }
 

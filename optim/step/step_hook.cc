@@ -65,14 +65,14 @@ void StepHook::before_replay() {
 void StepHook::after_launch() {
   state_before_.clear();
   if (transaction_.empty()) return;
-  for (const Tensor& status : earlier_statuses_) optimizer_.start_report(status);
-  optimizer_.start_report(optimizer_.status_);
+  for (const Tensor& status : earlier_statuses_) optimizer_.start_status_read(status);
+  optimizer_.start_status_read(optimizer_.status_);
 }
 
 // The lag grows by the graph's further steps, so that the host never waits for the launch that it has just
 // made.
 void StepHook::poll() {
-  OptimizerImpl::check_reports(transaction_, OptimizerImpl::kReportLag + earlier_statuses_.size());
+  OptimizerImpl::check_statuses(transaction_, OptimizerImpl::kStatusLag + earlier_statuses_.size());
 }
 
 }  // namespace lockstep::detail

@@ -9,11 +9,9 @@ namespace lockstep::detail {
 namespace {
 
 /// Changes whenever a backward counts its weight, which it does just before it writes the first gradient.
-std::pair<const WeightTotal*, uint64_t> progress_of(const WeightGroup& group) {
+std::pair<const WeightTotal*, uint64_t> progress_of(const TotalGroup& group) {
   return {group.total.get(), group.total ? version(group.total->sum) : 0};
 }
-
-Tensor scalar_leaf(Device device) { return zeros({}, {.device = device}).requires_grad_(); }
 
 }  // namespace
 
@@ -24,7 +22,7 @@ AccumulationWindow::~AccumulationWindow() {
   if (!is_empty()) end();
   for (const Member& member : members_) {
     Gradient& gradient = leaf_of(member.tensor)->gradient;
-    if (gradient.group() == weight_group_) gradient.join(member.own_weight_group);
+    if (gradient.group() == total_group_) gradient.join(member.own_total_group);
   }
 }
 
@@ -34,41 +32,13 @@ void AccumulationWindow::add(const std::vector<Tensor>& parameters) {
   }
 }
 
-/// At the start of each window, because an optimizer made since then has put them in a weight group of its
-/// own.
-void AccumulationWindow::join_weight_group() {
+/// At the start of each window, because an optimizer made since then has put them in a group of its own.
+void AccumulationWindow::join_total_group() {
   for (Member& member : members_) {
     Gradient& gradient = leaf_of(member.tensor)->gradient;
-    if (gradient.group() != weight_group_) member.own_weight_group = gradient.group();
-    gradient.join(weight_group_);
+    if (gradient.group() != total_group_) member.own_total_group = gradient.group();
+    gradient.join(total_group_);
   }
-}
-
-/// Breadth first, since the last layer's parameters are nearly always within a few nodes of the loss.
-bool AccumulationWindow::reaches_member(const Tensor& loss, const std::vector<Tensor>& inputs) const {
-  if (!loss.requires_grad()) return false;
-  std::vector<const Node*> nodes{loss.impl().node.get()};
-  std::unordered_set<const Node*> seen;
-  for (size_t i = 0; i < nodes.size(); ++i) {
-    if (nodes[i]->kind == Node::Kind::Leaf) {
-      const auto* leaf = static_cast<const Leaf*>(nodes[i]);
-      const auto is_it = [&](const Tensor& input) { return leaf_of(input) == leaf; };
-      if (leaves_.contains(leaf) && leaf->trainable() &&
-          (inputs.empty() || std::ranges::any_of(inputs, is_it)))
-        return true;
-    } else if (nodes[i]->kind == Node::Kind::Op) {
-      for (const auto& input : static_cast<const OpNode*>(nodes[i])->inputs) {
-        if (input && seen.insert(input.get()).second) nodes.push_back(input.get());
-      }
-    }
-  }
-  return false;
-}
-
-void AccumulationWindow::count_weight(const TensorOrScalar& weight, Device device) {
-  if (!stand_in_.defined()) stand_in_ = scalar_leaf(device);
-  leaf_of(stand_in_)->gradient.join(weight_group_);
-  run_backward(stand_in_, {.weight = weight}, nullptr);
 }
 
 void AccumulationWindow::check_room() const {
@@ -82,7 +52,7 @@ void AccumulationWindow::check_room() const {
          "; call the accelerator's step() or zero_grad() first. For several losses of one micro-batch, make "
          "one backward of their sum");
   }
-  if (count_ > 0 && !weight_group_->open) {
+  if (count_ > 0 && !total_group_->open) {
     fail(
         "backward: a gradient was cleared in mid-window, so the earlier micro-batches would be lost; leave "
         "out the model's or optimizer's zero_grad(), since the accelerator's step() clears all gradients");
@@ -92,25 +62,27 @@ void AccumulationWindow::check_room() const {
 void AccumulationWindow::backward(const Tensor& loss, BackwardOptions options, bool is_last) {
   check_room();
   if (!loss.defined()) fail("backward: the loss is an undefined tensor");
-  if (count_ == 0) join_weight_group();
+  if (count_ == 0) join_total_group();
   if (!options.weight.defined()) options.weight = 1;
   const bool fills = options.sync || is_last || count_ + 1 == length_;
   // On one rank, a sync backward would join whichever other group the thread trains in.
   options.sync = fills && reducer_ != nullptr;
 
-  const auto before = progress_of(*weight_group_);
+  // A micro-batch whose loss reaches no parameter still has items that count in the mean, and its rank still
+  // has to take part in the reduction. So even a constant gets a backward, from a leaf that nobody else has.
+  const Device device = members_.empty() ? loss.device() : members_.front().tensor.device();
+  if (!loss.requires_grad()) options.gradient = {};
+  const Tensor root = loss.requires_grad() ? loss : zeros({}, {.device = device}).requires_grad_();
+
+  const auto before = progress_of(*total_group_);
   try {
-    // A micro-batch whose loss reaches no parameter still has items that count in the mean, and its rank
-    // still has to take part in the reduction.
-    if (!reaches_member(loss, options.inputs))
-      count_weight(options.weight, members_.empty() ? loss.device() : members_.front().tensor.device());
-    if (!loss.requires_grad()) options.gradient = {};
-    run_backward(loss.requires_grad() ? loss : scalar_leaf(stand_in_.device()), options, scale_, reducer_);
+    run_backward(root, options, scale_, reducer_, {total_group_.get(), device});
   } catch (...) {
-    spoiled_ = progress_of(*weight_group_) != before;
+    spoiled_ = progress_of(*total_group_) != before;
     throw;
   }
 
+  total_ = total_group_->total;
   ++count_;
   full_ = fills;
   const bool weightless = options.weight.is_scalar() && options.weight.real() == 0;
@@ -144,8 +116,8 @@ void AccumulationWindow::check_differentiated() const {
 
 void AccumulationWindow::end() {
   for (const Member& member : members_) leaf_of(member.tensor)->clear_grad();
-  if (stand_in_.defined()) leaf_of(stand_in_)->clear_grad();
-  weight_group_->open = false;
+  total_ = {};
+  total_group_->open = false;
   count_ = 0;
   full_ = spoiled_ = false;
   losses_ = Losses::Weightless;

@@ -41,24 +41,22 @@ class AccumulationWindow {
  private:
   struct Member {
     Tensor tensor;
-    std::shared_ptr<WeightGroup> own_weight_group;
+    std::shared_ptr<TotalGroup> own_total_group;
   };
-  /// What the losses of this window were, the most telling last.
+  /// What the losses of this window were. Over the window and over the ranks, the highest counts.
   enum class Losses : char { Weightless = '0', Constant, Differentiable };
 
   void check_room() const;
-  void join_weight_group();
-  bool reaches_member(const Tensor& loss, const std::vector<Tensor>& inputs) const;
-  void count_weight(const TensorOrScalar& weight, Device device);
+  void join_total_group();
 
   int64_t length_;
   std::shared_ptr<LossScale> scale_;
   Reducer* reducer_;
 
-  std::shared_ptr<WeightGroup> weight_group_ = std::make_shared<WeightGroup>();
+  std::shared_ptr<TotalGroup> total_group_ = std::make_shared<TotalGroup>();
   std::vector<Member> members_;
   std::unordered_set<const Leaf*> leaves_;  ///< theirs
-  Tensor stand_in_;  ///< a leaf of our own in the weight group, for counting a loss that reaches no member
+  TotalInUse total_;  ///< kept from the first backward on, even while no member has a gradient
 
   int64_t count_ = 0;
   bool full_ = false;

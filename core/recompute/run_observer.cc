@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include <lockstep/core/recompute/call_observer.h>
+#include <lockstep/core/recompute/run_observer.h>
 #include <lockstep/kernels/runtime/fail.h>
 
 namespace lockstep::detail {
@@ -53,7 +53,7 @@ class Fingerprint {
 
 }  // namespace
 
-void ObservedCall::check_reads() const {
+void ObservedRun::check_reads() const {
   for (const auto& [address, read] : reads) {
     const std::shared_ptr<Storage> storage = read.storage.lock();
     if (storage == nullptr && read.recorded) {
@@ -68,82 +68,82 @@ void ObservedCall::check_reads() const {
   }
 }
 
-CallObserver::CallObserver()
+RunObserver::RunObserver()
     : previous_(current_observer),
-      outer_(current_call_observer()),
+      outer_(current_run_observer()),
       root_(outer_ != nullptr ? outer_->root_ : this),
-      call_{.modes = thread_modes, .first_epoch = begin_epoch()} {
+      run_{.modes = thread_modes, .first_epoch = begin_epoch()} {
   generator_for(current_generator());
   current_observer = this;
 }
 
-CallObserver::CallObserver(const ObservedCall& repeated)
-    : previous_(current_observer), call_{.first_epoch = begin_epoch()}, repeated_(&repeated) {
+RunObserver::RunObserver(const ObservedRun& repeated)
+    : previous_(current_observer), run_{.first_epoch = begin_epoch()}, repeated_(&repeated) {
   for (const auto& [original, copy] : repeated.generators) stand_ins_.push_back({original, duplicate(*copy)});
   previous_generator_ = std::exchange(current_generator(), stand_ins_.front().copy);
   current_observer = this;
 }
 
-CallObserver::~CallObserver() {
+RunObserver::~RunObserver() {
   if (previous_generator_) current_generator() = std::move(previous_generator_);
   current_observer = previous_;
 }
 
-std::shared_ptr<GeneratorImpl> CallObserver::generator_for(const std::shared_ptr<GeneratorImpl>& generator) {
-  ObservedCall::Draws found{generator, generator};
-  for (const ObservedCall::Draws& stand_in : root_->stand_ins_) {
+std::shared_ptr<GeneratorImpl> RunObserver::generator_for(const std::shared_ptr<GeneratorImpl>& generator) {
+  ObservedRun::Draws found{generator, generator};
+  for (const ObservedRun::Draws& stand_in : root_->stand_ins_) {
     if (stand_in.original == generator || stand_in.copy == generator) found = stand_in;
   }
-  for (CallObserver* observer = this; observer != nullptr; observer = observer->outer_) {
-    std::vector<ObservedCall::Draws>& known = observer->call_.generators;
-    if (std::ranges::find(known, found.original, &ObservedCall::Draws::original) == known.end())
+  for (RunObserver* observer = this; observer != nullptr; observer = observer->outer_) {
+    std::vector<ObservedRun::Draws>& known = observer->run_.generators;
+    if (std::ranges::find(known, found.original, &ObservedRun::Draws::original) == known.end())
       known.push_back({found.original, duplicate(*found.copy)});
   }
   return found.copy;
 }
 
-void CallObserver::note_read(const Tensor& tensor, bool recorded) {
+void RunObserver::note_read(const Tensor& tensor, bool recorded) {
   if (!tensor.defined()) return;
-  for (CallObserver* observer = this; observer != nullptr; observer = observer->outer_)
+  for (RunObserver* observer = this; observer != nullptr; observer = observer->outer_)
     observer->add_read(tensor, recorded);
 }
 
-void CallObserver::add_read(const Tensor& tensor, bool recorded) {
+void RunObserver::add_read(const Tensor& tensor, bool recorded) {
   const std::shared_ptr<Storage>& storage = tensor.impl().storage;
-  if (storage->epoch >= call_.first_epoch) return;
+  if (storage->epoch >= run_.first_epoch) return;
   if (repeated_ == nullptr) {
-    const auto [entry, is_new] = call_.reads.try_emplace(storage.get());
+    const auto [entry, is_new] = run_.reads.try_emplace(storage.get());
     if (is_new) entry->second = {storage, storage->version, tensor.name(), tensor.shape()};
     entry->second.recorded = entry->second.recorded || recorded;
     return;
   }
-  // The first call may have made something to keep, such as a mask.
+  // The first run may have made something to keep, such as a mask.
   const bool made_by_first_call =
       storage->epoch >= repeated_->first_epoch && storage->epoch < repeated_->end_epoch;
   if (!made_by_first_call && !repeated_->reads.contains(storage.get()))
     refuse_difference("it reads ", describe(tensor.name(), tensor.shape()), " that the forward did not");
 }
 
-void CallObserver::note_op(const std::shared_ptr<OpNode>& node, std::span<const TensorOrScalar> inputs) {
+void RunObserver::note_op(const std::shared_ptr<OpNode>& node, std::span<const TensorOrScalar> inputs) {
   for (const TensorOrScalar& input : inputs) note_read(input.tensor(), true);
   for (const Saved& saved : node->saved) note_read(saved.value.tensor(), true);
-  for (CallObserver* observer = this; observer != nullptr; observer = observer->outer_)
+  for (RunObserver* observer = this; observer != nullptr; observer = observer->outer_)
     observer->add_op(*node, inputs);
   nodes.push_back(node);
 }
 
-void CallObserver::add_op(const OpNode& node, std::span<const TensorOrScalar> inputs) {
-  Fingerprint fingerprint((repeated_ != nullptr ? *repeated_ : call_).first_epoch);
+void RunObserver::add_op(const OpNode& node, std::span<const TensorOrScalar> inputs) {
+  Fingerprint fingerprint((repeated_ != nullptr ? *repeated_ : run_).first_epoch);
   for (const TensorOrScalar& input : inputs) fingerprint.add(input);
   for (const Saved& saved : node.saved) fingerprint.add(saved.value);
-  const size_t index = call_.ops.size();
-  const ObservedCall::Op& op =
-      call_.ops.emplace_back(ObservedCall::Op{node.name, node.shape, fingerprint.value()});
+  const size_t index = run_.ops.size();
+  const ObservedRun::Op& op =
+      run_.ops.emplace_back(ObservedRun::Op{node.name, node.shape, fingerprint.value()});
   if (repeated_ == nullptr) return;
 
   if (index >= repeated_->ops.size())
     refuse_difference("it goes on with ", op.name, " where the forward ended");
-  const ObservedCall::Op& first = repeated_->ops[index];
+  const ObservedRun::Op& first = repeated_->ops[index];
   if (op.name != first.name || op.shape != first.shape) {
     refuse_difference("op ", index, " is ", op.name, " of shape ", op.shape, ", but was ", first.name,
                       " of shape ", first.shape);
@@ -152,17 +152,17 @@ void CallObserver::add_op(const OpNode& node, std::span<const TensorOrScalar> in
     refuse_difference("op ", index, ", ", op.name, ", has other operands");
 }
 
-void CallObserver::check_write(const char* op, const Tensor& destination) const {
-  if (!repeats() || destination.impl().storage->epoch >= root_->call_.first_epoch) return;
+void RunObserver::check_write(const char* op, const Tensor& destination) const {
+  if (!repeats() || destination.impl().storage->epoch >= root_->run_.first_epoch) return;
   fail("checkpoint: the recomputation would apply ", op, " a second time to ",
        describe(destination.name(), destination.shape()), "; skip that write if is_recomputing()");
 }
 
-ObservedCall CallObserver::finish() {
-  if (repeated_ != nullptr && call_.ops.size() < repeated_->ops.size())
-    refuse_difference("it ends where the forward went on with ", repeated_->ops[call_.ops.size()].name);
-  call_.end_epoch = begin_epoch();
-  return std::move(call_);
+ObservedRun RunObserver::finish() {
+  if (repeated_ != nullptr && run_.ops.size() < repeated_->ops.size())
+    refuse_difference("it ends where the forward went on with ", repeated_->ops[run_.ops.size()].name);
+  run_.end_epoch = begin_epoch();
+  return std::move(run_);
 }
 
 }  // namespace lockstep::detail

@@ -14,17 +14,17 @@
 
 namespace lockstep::detail {
 
-class CheckpointedCall;
+class CheckpointedRun;
 
-/// How to repeat a call, and what it did the first time.
-struct ObservedCall {
+/// How to repeat a run, and what it did the first time.
+struct ObservedRun {
   struct Op {
     std::string name;
     Shape shape;
     size_t fingerprint = 0;  ///< of its operands
   };
 
-  /// A tensor from before the call.
+  /// A tensor from before the run.
   struct Read {
     std::weak_ptr<Storage> storage;
     uint64_t version = 0;
@@ -43,7 +43,7 @@ struct ObservedCall {
 
   std::function<void()> function = {};
   Modes modes = {};
-  uint64_t first_epoch = 0;  ///< the call made the storages from this epoch up to `end_epoch`
+  uint64_t first_epoch = 0;  ///< the run made the storages from this epoch up to `end_epoch`
   uint64_t end_epoch = 0;
   std::vector<Draws> generators = {};  ///< where each stood, the thread's own first
   std::vector<Op> ops = {};            ///< those of inner checkpoints too
@@ -51,46 +51,45 @@ struct ObservedCall {
 };
 
 /// While it exists, the thread's ops report to it, and to the observers of the checkpoints around it.
-class [[nodiscard]] CallObserver final : public OpObserver {
+class [[nodiscard]] RunObserver final : public OpObserver {
  public:
-  /// For a first call.
-  CallObserver();
-  /// For a repetition, which gets the first call's random numbers, and is hidden from other observers.
-  explicit CallObserver(const ObservedCall& repeated);
-  CallObserver(const CallObserver&) = delete;
-  CallObserver& operator=(const CallObserver&) = delete;
-  ~CallObserver();
+  /// For a first run.
+  RunObserver();
+  /// For a repetition, which gets the first run's random numbers, and is hidden from other observers.
+  explicit RunObserver(const ObservedRun& repeated);
+  RunObserver(const RunObserver&) = delete;
+  RunObserver& operator=(const RunObserver&) = delete;
+  ~RunObserver();
 
   void note_read(const Tensor& tensor, bool recorded) override;
   void note_op(const std::shared_ptr<OpNode>& node, std::span<const TensorOrScalar> inputs) override;
   void check_write(const char* op, const Tensor& destination) const override;
   std::shared_ptr<GeneratorImpl> generator_for(const std::shared_ptr<GeneratorImpl>& generator) override;
   /// After the function has returned.
-  ObservedCall finish();
+  ObservedRun finish();
 
   bool repeats() const { return root_->repeated_ != nullptr; }
 
-  // What this call made directly, in order.
+  // What this run made directly, in order.
   std::vector<std::shared_ptr<OpNode>> nodes;
-  std::vector<std::shared_ptr<CheckpointedCall>> checkpoints;
+  std::vector<std::shared_ptr<CheckpointedRun>> checkpoints;
 
  private:
   void add_read(const Tensor& tensor, bool recorded);
   void add_op(const OpNode& node, std::span<const TensorOrScalar> inputs);
 
   OpObserver* previous_;
-  CallObserver* outer_ = nullptr;
-  CallObserver* root_ = this;  ///< the outermost
-  ObservedCall call_;
+  RunObserver* outer_ = nullptr;
+  RunObserver* root_ = this;  ///< the outermost
+  ObservedRun run_;
 
   // For a repetition.
-  const ObservedCall* repeated_ = nullptr;
-  std::vector<ObservedCall::Draws>
-      stand_ins_;  ///< the generators that it draws from instead of the real ones
+  const ObservedRun* repeated_ = nullptr;
+  std::vector<ObservedRun::Draws> stand_ins_;  ///< the generators that it draws from instead of the real ones
   std::shared_ptr<GeneratorImpl> previous_generator_;
 };
 
 /// The innermost one of this thread, or null. No other class is an `OpObserver`.
-inline CallObserver* current_call_observer() { return static_cast<CallObserver*>(current_observer); }
+inline RunObserver* current_run_observer() { return static_cast<RunObserver*>(current_observer); }
 
 }  // namespace lockstep::detail
