@@ -1,4 +1,4 @@
-"""Write the results of Hugging Face transformers' Adafactor that tests/optim/rules/adafactor_test.cc must match.
+"""Write the results of transformers' Adafactor that tests/optim/rules/adafactor_test.cc must match.
 
 Everything is computed in float64, from inputs that float32 holds exactly.
 """
