@@ -156,6 +156,15 @@ TEST(Accelerator, ABackwardThatFailedHalfWayHasToBeDropped) {
   EXPECT_EQ(run.w(), -1);
 }
 
+TEST(Accelerator, ARefusedBackwardThatReachesNoParameterDoesNotCount) {
+  Descent run({.accumulation_steps = 2});
+  EXPECT_TRUE(throws([&] { run.accelerator.backward(leaf({1, 2}) * 2); }, {"^backward", "one element"}));
+  run.accelerator.backward(leaf({1, 2}).sum(), {.weight = 3});
+  run.accelerator.backward(run.model({8}));
+  run.accelerator.step(run.optimizer);
+  EXPECT_EQ(run.w(), -2);
+}
+
 TEST(Accelerator, GradIsTrueAndDifferentiableInFp16) {
   Accelerator accelerator(here({.precision = F16, .scaler = {.init_scale = 256}}));
   Weights critic({3, 4});
