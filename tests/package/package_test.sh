@@ -18,7 +18,10 @@ train_with() {
 installed() {
   cmake --install "$1" --prefix "$scratch/first" >/dev/null
   mv "$scratch/first" "$scratch/moved"
-  if grep -rF "$(realpath "$here/../..")" "$scratch/moved" --include='*.cmake'; then fail "it names the checkout"; fi
+  # Only where a path starts: a checkout at /lockstep is not named by bin/lockstep-run.
+  local checkout start='(^|[^\w}]|-[IL]|-isystem)'
+  checkout=$(realpath "$here/../..")
+  if grep -rP "$start\\Q$checkout\\E" "$scratch/moved" --include='*.cmake'; then fail "it names the checkout"; fi
   train_with -DCMAKE_PREFIX_PATH="$scratch/moved"
 }
 
