@@ -79,8 +79,8 @@ class ProcessGroup {
   std::shared_ptr<detail::Group> impl_;
 };
 
-/// Joins the job that `lockstep-run`, `torchrun`, `mpirun` or `srun` started. Without a launcher, the group
-/// is this process alone. It may be called any number of times, in the same order on every rank.
+/// Joins the job that `lockstep-run`, `torchrun`, `mpirun`, `mpiexec` or `srun` started. Without a launcher,
+/// the group is this process alone. It may be called any number of times, in the same order on every rank.
 ProcessGroup init_process_group(const ProcessGroupOptions& options = {});
 
 }  // namespace lockstep::dist

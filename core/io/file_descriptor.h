@@ -7,6 +7,7 @@
 #include <system_error>
 #include <utility>
 
+#include <fcntl.h>
 #include <unistd.h>
 
 namespace lockstep::detail {
@@ -20,7 +21,13 @@ inline std::string last_system_error() { return last_error().message(); }
 class FileDescriptor {
  public:
   FileDescriptor() = default;
-  explicit FileDescriptor(int number) : number_(number) {}
+  /// If a standard stream is closed, a new file gets its number, and with it all that is printed. So it
+  /// moves.
+  explicit FileDescriptor(int number) : number_(number) {
+    if (number < 0 || number > STDERR_FILENO) return;
+    number_ = fcntl(number, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    close(number);
+  }
   FileDescriptor(FileDescriptor&& other) noexcept : number_(other.release()) {}
   FileDescriptor& operator=(FileDescriptor other) noexcept {
     std::swap(number_, other.number_);

@@ -76,6 +76,7 @@ class LoaderImpl {
   const DataOrder& order() const { return maker_.order; }
   DataPosition position() const { return position_; }
   bool is_sharded() const { return options_.sharded; }
+  int64_t batches_taken() const { return batches_taken_; }
   bool on_last_batch() const { return loop_on_last_batch_ && !loop_.expired(); }
 
   void shard(const dist::ProcessGroup& group) {
@@ -156,6 +157,7 @@ class LoaderImpl {
       data::Batch batch =
           (options_.num_workers == 0 ? maker_.make(position_) : prefetched(endless)).deliver();
       position_ = order().after(position_);
+      ++batches_taken_;
       return batch;
     } catch (...) {
       prefetcher_.reset();  // it has moved past the batch that failed
@@ -164,7 +166,8 @@ class LoaderImpl {
   }
 
   StagedBatch prefetched(bool endless) {
-    if (!prefetcher_) prefetcher_.emplace(maker_, options_.num_workers);
+    if (!prefetcher_ || prefetcher_->is_inherited())
+      prefetcher_.reset(new Prefetcher(maker_, options_.num_workers));
     if (prefetcher_->pending() == 0) prefetcher_->push(position_);
     // The batch that is due now does not count as one ahead.
     while (prefetcher_->pending() <= options_.num_workers * options_.prefetch_factor) {
@@ -182,10 +185,21 @@ class LoaderImpl {
   const data::DataLoaderOptions options_;
   BatchMaker maker_;
   DataPosition position_;
+  int64_t batches_taken_ = 0;
   std::weak_ptr<data::Batch> loop_;  ///< expires when the loop is left, in whatever way
   bool loop_on_last_batch_ = false;
-  std::optional<Prefetcher> prefetcher_;  ///< its oldest batch, if any, is the next one due
+  /// Its oldest batch, if any, is the next one due.
+  std::unique_ptr<Prefetcher, DeleteUnlessInherited> prefetcher_;
 };
+
+std::string describe_position(const data::DataLoader& loader) {
+  const DataPosition at = loader.impl().position();
+  return concat("sample ", at.taken, loader.impl().order().shuffle ? concat(" of epoch ", at.epoch) : "");
+}
+
+int64_t batches_taken(const data::DataLoader& loader) { return loader.impl().batches_taken(); }
+
+uint64_t seed_of(const data::DataLoader& loader) { return loader.impl().order().seed; }
 
 bool is_sharded(const data::DataLoader& loader) { return loader.impl().is_sharded(); }
 bool is_on_last_batch(const data::DataLoader& loader) { return loader.impl().on_last_batch(); }

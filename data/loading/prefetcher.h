@@ -3,10 +3,12 @@
 #include <condition_variable>
 #include <deque>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <thread>
 
 #include <lockstep/data/loading/batch_maker.h>
+#include <lockstep/kernels/runtime/fork.h>
 
 namespace lockstep::detail {
 
@@ -18,6 +20,10 @@ class Prefetcher {
   Prefetcher& operator=(const Prefetcher&) = delete;
   /// Waits only for the samples that are being read.
   ~Prefetcher() { stop(); }
+
+  /// In a child of `fork` it has no threads, and may have been copied in mid-change. It must not even be
+  /// destroyed.
+  bool is_inherited() const { return process_.is_inherited(); }
 
   void push(DataPosition at);
   /// Waits for the oldest batch, and returns it or throws what making it threw.
@@ -39,6 +45,7 @@ class Prefetcher {
   void work();
   void stop();
 
+  const ProcessMark process_ = {};
   const BatchMaker maker_;
   std::mutex mutex_;
   std::condition_variable pushed_;
@@ -49,6 +56,12 @@ class Prefetcher {
   size_t started_ = 0;  ///< how many of `jobs_`
   std::atomic<bool> stopping_ = false;
   std::vector<std::thread> threads_;
+};
+
+struct DeleteUnlessInherited {
+  void operator()(const Prefetcher* prefetcher) const {
+    if (!prefetcher->is_inherited()) delete prefetcher;
+  }
 };
 
 }  // namespace lockstep::detail

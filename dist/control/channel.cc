@@ -38,9 +38,8 @@ Channel::~Channel() {
   if (!thread_.joinable()) return;
   {
     Lock lock(mutex_);
-    changed_.wait_for(lock, kAnswerTime, [&] {
-      return ranks_where([](const Peer& peer) { return !peer.link.is_flushed(); }).empty();
-    });
+    wait_until(changed_, lock, after(kAnswerTime),
+               [&] { return ranks_where([](const Peer& peer) { return !peer.link.is_flushed(); }).empty(); });
     closing_ = true;
   }
   wake();
@@ -70,7 +69,7 @@ std::vector<Channel::Call> Channel::exchange(const Call& call, dist::Seconds tim
   send_to_all({Kind::Call, {call.action, call.payload}});
 
   std::vector<int> late;
-  changed_.wait_until(lock, deadline, [&] {
+  wait_until(changed_, lock, deadline, [&] {
     late = ranks_where([](const Peer& peer) { return peer.calls.empty(); });
     if (std::ranges::any_of(late, [&](int rank) { return !peers_[rank].link.is_open(); }))
       break_if_a_rank_died();
@@ -119,10 +118,10 @@ void Channel::investigate(const std::string& during) {
   throw_failure(during);
 }
 
-void Channel::on_break(std::function<void()> handler) {
+void Channel::supervise_with(std::function<void(bool is_broken)> handler) {
   const Lock lock(mutex_);
-  on_break_ = std::move(handler);
-  if (broken_ && on_break_) on_break_();
+  supervise_ = std::move(handler);
+  if (supervise_) supervise_(broken_);
 }
 
 void Channel::say_goodbye() {
@@ -132,7 +131,7 @@ void Channel::say_goodbye() {
 
 void Channel::await_release() {
   Lock lock(mutex_);
-  changed_.wait_for(lock, std::min(job_.timeout, kLongestReleaseWait), [&] {
+  wait_until(changed_, lock, after(std::min(job_.timeout, kLongestReleaseWait)), [&] {
     return broken_ ||
            ranks_where([](const Peer& peer) { return peer.link.is_open() && !peer.released_us; }).empty();
   });
@@ -144,7 +143,7 @@ void Channel::serve() {
   while (!closing_) {
     for (size_t rank = 0; rank < peers_.size(); ++rank) interests[rank] = peers_[rank].link.interest();
     interests[job_.rank] = {wakeup_.get(), POLLIN, 0};
-    const Deadline deadline = broken_ ? Deadline::max() : grace_ends_;
+    const Deadline deadline = broken_ ? Deadline::max() : after(Clock::kTick);
     lock.unlock();
     changed_.notify_all();
     wait_for_events(interests, deadline);
@@ -160,6 +159,7 @@ void Channel::serve() {
       }
     }
     if (Clock::now() >= grace_ends_) break_if_a_rank_died();
+    if (supervise_) supervise_(broken_);
   }
 }
 
@@ -249,7 +249,7 @@ void Channel::break_group_locked(const std::string& cause, int culprit) {
   if (!job_.launcher_mailbox.empty() && culprit >= 0)
     post_to_mailbox(job_.launcher_mailbox, std::to_string(culprit));
   broken_ = true;
-  if (on_break_) on_break_();
+  if (supervise_) supervise_(true);
   changed_.notify_all();
 }
 
@@ -257,7 +257,7 @@ void Channel::find_culprit(Lock& lock, const std::vector<int>& late, dist::Secon
   if (broken_) return;
   send_to_all({Kind::Probe});
   std::vector<int> silent;
-  changed_.wait_for(lock, kAnswerTime, [&] {
+  wait_until(changed_, lock, after(kAnswerTime), [&] {
     silent = ranks_where([](const Peer& peer) { return peer.link.is_open() && !peer.progress; });
     break_if_a_rank_died();
     return silent.empty() || broken_;

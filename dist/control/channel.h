@@ -53,8 +53,9 @@ class Channel {
   void break_group(const std::string& cause, int culprit);
   /// Asks the other ranks how far they are, breaks the group and throws.
   [[noreturn]] void investigate(const std::string& during);
-  /// `handler` runs once the group breaks, on any thread, and may not call the channel.
-  void on_break(std::function<void()> handler);
+  /// For a transport whose waits have to be ended from outside. `handler` runs at every `Clock::kTick`, and
+  /// as soon as the group breaks, on any thread. It may not call the channel.
+  void supervise_with(std::function<void(bool is_broken)> handler);
 
   /// Tells the others that this rank makes no more calls.
   void say_goodbye();
@@ -100,7 +101,7 @@ class Channel {
   std::atomic<bool> broken_ = false;
   std::string cause_;
   mutable std::string error_;  ///< as it was first thrown
-  std::function<void()> on_break_;
+  std::function<void(bool)> supervise_;
   std::string host_;
   bool closing_ = false;
   FileDescriptor wakeup_;

@@ -1,5 +1,6 @@
 #include <array>
 #include <charconv>
+#include <iostream>
 
 #include <lockstep/dist/control/job.h>
 #include <lockstep/kernels/runtime/environment.h>
@@ -22,17 +23,25 @@ struct Launcher {
   std::array<const char*, 2> job_id;  ///< tells jobs apart where no token is set
 };
 
-// Innermost first: torchrun may itself run under mpirun or srun. Its restart count is no part of the id,
-// because that can differ between the machines of one job.
-constexpr std::array<Launcher, 3> kLaunchers{{
-    {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", {"TORCHELASTIC_RUN_ID"}},
-    {"OMPI_COMM_WORLD_RANK",
-     "OMPI_COMM_WORLD_SIZE",
-     "OMPI_COMM_WORLD_LOCAL_RANK",
-     "OMPI_COMM_WORLD_LOCAL_SIZE",
-     {"PMIX_NAMESPACE"}},
-    {"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", nullptr, {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
-}};
+// torchrun's restart count is no part of the id, because it can differ between the machines of one job.
+constexpr Launcher kPlain{"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", {"TORCHELASTIC_RUN_ID"}};
+constexpr Launcher kOpenMpi{"OMPI_COMM_WORLD_RANK",
+                            "OMPI_COMM_WORLD_SIZE",
+                            "OMPI_COMM_WORLD_LOCAL_RANK",
+                            "OMPI_COMM_WORLD_LOCAL_SIZE",
+                            {"PMIX_NAMESPACE"}};
+constexpr Launcher kMvapich{"MV2_COMM_WORLD_RANK",
+                            "MV2_COMM_WORLD_SIZE",
+                            "MV2_COMM_WORLD_LOCAL_RANK",
+                            "MV2_COMM_WORLD_LOCAL_SIZE",
+                            {}};
+constexpr Launcher kPmi{"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", {"PMI_JOBID"}};
+constexpr Launcher kSlurm{
+    "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", nullptr, {"SLURM_JOB_ID", "SLURM_STEP_ID"}};
+
+/// Variables that give a rank under launchers whose other variables are not read.
+constexpr std::array kUnknownLaunchers{"PMIX_RANK",   "PMI_ID",         "PALS_RANKID",
+                                       "ALPS_APP_PE", "FLUX_TASK_RANK", "JSM_NAMESPACE_RANK"};
 
 /// `given`, or else the variable's value.
 template <class T>
@@ -48,11 +57,45 @@ std::optional<T> number(const char* name, std::optional<T> given = {}) {
   return value;
 }
 
-const Launcher& find_launcher() {
-  for (const Launcher& launcher : kLaunchers) {
-    if (environment_variable(launcher.rank)) return launcher;
+/// Slurm also gives a rank to a batch script and to `salloc`'s shell. Each is one process, whatever the job
+/// asked for.
+bool is_slurm_task() {
+  constexpr int64_t kFirstSpecialStep = 0xfffffff0;
+  if (environment_variable(kSlurm.rank) != "0") return true;
+  if (const std::optional<int64_t> step = number<int64_t>("SLURM_STEP_ID"))
+    return *step >= 0 && *step < kFirstSpecialStep;
+  return environment_variable("SLURM_STEP_NUM_TASKS") || environment_variable("SLURM_STEP_NUM_NODES");
+}
+
+/// Innermost first: torchrun may run under mpirun, and either within a Slurm job. Nothing if no variable
+/// gives a rank.
+std::optional<Launcher> find_launcher() {
+  const auto variable = environment_variable;
+  for (const Launcher& launcher : {kPlain, kOpenMpi, kMvapich}) {
+    if (variable(launcher.rank)) return launcher;
   }
-  return kLaunchers.front();
+  Launcher slurm = kSlurm;
+  if (variable("SLURM_STEP_NUM_TASKS")) slurm.world_size = "SLURM_STEP_NUM_TASKS";
+  if (!variable(slurm.rank)) return variable(kPmi.rank) ? std::optional(kPmi) : std::nullopt;
+  // srun itself may set PMI's rank and size, and then only its own variables give the local rank.
+  const bool is_from_srun = !variable(kPmi.local_rank) && variable(kPmi.rank) == variable(slurm.rank) &&
+                            variable(kPmi.world_size) == variable(slurm.world_size);
+  if (variable(kPmi.rank) && !is_from_srun) return kPmi;
+  return slurm;
+}
+
+/// Or each of its processes would train alone. Its rank 0 may be the only one, so that goes on.
+void refuse_unknown_launcher() {
+  for (const char* name : kUnknownLaunchers) {
+    const std::optional<std::string> rank = environment_variable(name);
+    if (!rank) continue;
+    const std::string problem = concat(name, " is ", *rank,
+                                       ", but this launcher's world size is unknown; set RANK, "
+                                       "WORLD_SIZE and LOCAL_RANK from its variables");
+    if (rank != "0") fail(kOp, ": ", problem);
+    std::cerr << concat("lockstep: this process runs alone: ", problem, '\n');
+    return;
+  }
 }
 
 void check_range(const char* what, int value, int low, int high) {
@@ -64,8 +107,12 @@ int find_port(const dist::ProcessGroupOptions& options, int fallback) {
   if (const std::optional<int> port = number("LOCKSTEP_PORT", options.master_port)) return *port;
   const int port = number<int>("MASTER_PORT").value_or(fallback);
   check_range("MASTER_PORT", port, 1, UINT16_MAX);
-  // torchrun's own store listens there.
-  return environment_variable("TORCHELASTIC_USE_AGENT_STORE") == "True" ? port + 1 : port;
+  if (environment_variable("TORCHELASTIC_USE_AGENT_STORE") != "True") return port;
+  // torchrun's own store listens there, and the next job's probably on the next port. So ours is far away.
+  constexpr int kFirstPort = 1024;
+  constexpr int kPorts = UINT16_MAX + 1 - kFirstPort;
+  constexpr int kDistance = 10007;
+  return kFirstPort + (port - kFirstPort - kDistance + kPorts) % kPorts;
 }
 
 std::string find_token(const Launcher& launcher) {
@@ -90,13 +137,19 @@ Job describe_job(const dist::ProcessGroupOptions& options) {
                     ? *options.timeout
                     : dist::Seconds(number<double>("LOCKSTEP_TIMEOUT").value_or(job.timeout.count()));
   check_timeout(kOp, job.timeout);
-  if (options.world_size == 1 && options.rank.value_or(0) == 0) {
+  const auto alone = [&] {
     job.local_rank = options.local_rank.value_or(0);
     check_range("the local rank", job.local_rank, 0, kMostRanks - 1);
     return job;
-  }
+  };
+  if (options.world_size == 1 && options.rank.value_or(0) == 0) return alone();
 
-  const Launcher& launcher = find_launcher();
+  const std::optional<Launcher> found = find_launcher();
+  const Launcher launcher = found.value_or(kPlain);
+  if (!options.rank && !options.world_size) {
+    if (!found && !environment_variable(kPlain.world_size)) refuse_unknown_launcher();
+    if (launcher.rank == std::string_view(kSlurm.rank) && !is_slurm_task()) return alone();
+  }
   const std::optional<int> world_size = number(launcher.world_size, options.world_size);
   const std::optional<int> rank = number(launcher.rank, options.rank);
   if (rank && !world_size)

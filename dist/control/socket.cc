@@ -1,14 +1,17 @@
 #include <algorithm>
 #include <array>
+#include <filesystem>
 #include <memory>
 
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/resource.h>
 #include <sys/un.h>
 
 #include <lockstep/dist/control/socket.h>
 #include <lockstep/kernels/runtime/fail.h>
+#include <lockstep/kernels/runtime/fork.h>
 
 namespace lockstep::detail {
 namespace {
@@ -27,20 +30,27 @@ AddressList look_up(const std::string& host, int port, int flags) {
   return {list, freeaddrinfo};
 }
 
-Endpoint to_endpoint(const sockaddr* address, socklen_t length) {
-  std::array<char, NI_MAXHOST> host{};
-  std::array<char, NI_MAXSERV> port{};
-  const int status = getnameinfo(address, length, host.data(), host.size(), port.data(), port.size(),
-                                 NI_NUMERICHOST | NI_NUMERICSERV);
-  return status == 0 ? Endpoint{host.data(), std::stoi(port.data())} : Endpoint{};
-}
-
 /// Empty for a connection that has been reset.
-Endpoint query(int (*getter)(int, sockaddr*, socklen_t*), const FileDescriptor& socket) {
+Endpoint query(int (*getter)(int, sockaddr*, socklen_t*), int socket) {
   sockaddr_storage storage{};
   auto* address = reinterpret_cast<sockaddr*>(&storage);
   socklen_t length = sizeof storage;
-  return getter(socket.get(), address, &length) == 0 ? to_endpoint(address, length) : Endpoint{};
+  return getter(socket, address, &length) == 0 ? to_endpoint(address, length) : Endpoint{};
+}
+
+FileDescriptor own_socket(int number) {
+  FileDescriptor socket(number);
+  if (socket) ForkState::get().close_in_children(socket.get());
+  return socket;
+}
+
+/// Without /proc, none.
+std::vector<int> open_descriptors() {
+  std::vector<int> numbers;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", ignored))
+    numbers.push_back(std::stoi(entry.path().filename()));
+  return numbers;
 }
 
 void switch_on(const FileDescriptor& socket, int level, int option) {
@@ -62,6 +72,15 @@ std::ostream& operator<<(std::ostream& out, const Endpoint& endpoint) {
   return out << (is_v6 ? "[" + endpoint.host + "]" : endpoint.host) << ':' << endpoint.port;
 }
 
+Endpoint to_endpoint(const sockaddr* address, socklen_t length) {
+  std::array<char, NI_MAXHOST> host{};
+  std::array<char, NI_MAXSERV> port{};
+  const int status = getnameinfo(address, length, host.data(), host.size(), port.data(), port.size(),
+                                 NI_NUMERICHOST | NI_NUMERICSERV);
+  const bool is_ip = address->sa_family == AF_INET || address->sa_family == AF_INET6;
+  return status == 0 && is_ip ? Endpoint{host.data(), std::stoi(port.data())} : Endpoint{};
+}
+
 std::vector<Endpoint> resolve(const std::string& host, int port) {
   std::vector<Endpoint> endpoints;
   const AddressList list = look_up(host, port, 0);
@@ -70,14 +89,14 @@ std::vector<Endpoint> resolve(const std::string& host, int port) {
   return endpoints;
 }
 
-Endpoint local_endpoint(const FileDescriptor& socket) { return query(getsockname, socket); }
-Endpoint remote_endpoint(const FileDescriptor& socket) { return query(getpeername, socket); }
+Endpoint local_endpoint(const FileDescriptor& socket) { return query(getsockname, socket.get()); }
+Endpoint remote_endpoint(const FileDescriptor& socket) { return query(getpeername, socket.get()); }
 
 FileDescriptor bind_to(const std::vector<Endpoint>& choices) {
   std::string problem;
   for (const Endpoint& endpoint : choices) {
     const AddressList address = look_up(endpoint.host, endpoint.port, AI_NUMERICHOST);
-    FileDescriptor result(socket(address->ai_family, SOCK_STREAM | kFlags, 0));
+    FileDescriptor result = own_socket(socket(address->ai_family, SOCK_STREAM | kFlags, 0));
     if (result) {
       switch_on(result, SOL_SOCKET, SO_REUSEADDR);
       if (bind(result.get(), address->ai_addr, address->ai_addrlen) == 0) return result;
@@ -99,18 +118,19 @@ FileDescriptor listen_on(const std::vector<Endpoint>& choices) {
 }
 
 FileDescriptor accept_from(const FileDescriptor& listener) {
-  FileDescriptor result(accept4(listener.get(), nullptr, nullptr, kFlags));
+  FileDescriptor result = own_socket(accept4(listener.get(), nullptr, nullptr, kFlags));
   if (result) {
     switch_on(result, IPPROTO_TCP, TCP_NODELAY);
   } else if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS) {
-    fail("cannot accept a connection: ", last_system_error());
+    const bool at_limit = errno == EMFILE;
+    fail("cannot accept a connection: ", last_system_error(), at_limit ? "; raise `ulimit -n`" : "");
   }
   return result;
 }
 
 FileDescriptor connect_to(const Endpoint& endpoint, Deadline deadline) {
   const AddressList address = look_up(endpoint.host, endpoint.port, AI_NUMERICHOST);
-  FileDescriptor result(socket(address->ai_family, SOCK_STREAM | kFlags, 0));
+  FileDescriptor result = own_socket(socket(address->ai_family, SOCK_STREAM | kFlags, 0));
   if (!result) return {};
   switch_on(result, IPPROTO_TCP, TCP_NODELAY);
   // So that its port, during the connection and after it, does not keep a later job from listening.
@@ -128,11 +148,35 @@ FileDescriptor connect_to(const Endpoint& endpoint, Deadline deadline) {
   return {};
 }
 
+void make_room_for_descriptors(int64_t count) {
+  constexpr rlim_t kSpare = 256;  // for strangers' connections, NCCL, saves and logs
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  const rlim_t needed =
+      std::max<size_t>(open_descriptors().size(), 4) - 1 + count;  // the listing takes one itself
+  if (limit.rlim_cur >= needed + kSpare) return;
+  const rlimit raised = {std::min(needed + kSpare, limit.rlim_max), limit.rlim_max};
+  if (setrlimit(RLIMIT_NOFILE, &raised) == 0) limit = raised;
+  if (limit.rlim_cur < needed) {
+    fail("this job needs ", needed, " open descriptors in each rank, but `ulimit -n` allows ", limit.rlim_cur,
+         " and the hard limit is ", limit.rlim_max, "; raise them");
+  }
+}
+
+void close_in_children(const std::vector<Endpoint>& ends) {
+  for (const int number : open_descriptors()) {
+    for (const auto getter : {getsockname, getpeername}) {
+      if (std::ranges::find(ends, query(getter, number)) != ends.end())
+        ForkState::get().close_in_children(number);
+    }
+  }
+}
+
 bool wait_for_events(std::span<pollfd> interests, Deadline deadline) {
-  constexpr int64_t kLongestPoll = 3'600'000;
+  const int64_t longest_poll = deadline == Deadline::max() ? 3'600'000 : Clock::kTick.count();
   while (true) {
     const int64_t left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();
-    const auto milliseconds = static_cast<int>(std::clamp<int64_t>(left, 0, kLongestPoll));
+    const auto milliseconds = static_cast<int>(std::clamp<int64_t>(left, 0, longest_poll));
     const int ready = poll(interests.data(), interests.size(), milliseconds);
     if (ready > 0) return true;
     if (ready < 0 && errno != EINTR) fail("cannot wait for a socket: ", last_system_error());

@@ -1,6 +1,7 @@
 #pragma once
 
-// TCP sockets that never block, never raise SIGPIPE and are not inherited by other programs.
+// TCP sockets that never block, never raise SIGPIPE and are not inherited by other programs or by children of
+// `fork`.
 
 #include <chrono>
 #include <span>
@@ -11,15 +12,9 @@
 #include <sys/socket.h>
 
 #include <lockstep/core/io/file_descriptor.h>
+#include <lockstep/dist/control/clock.h>
 
 namespace lockstep::detail {
-
-using Clock = std::chrono::steady_clock;
-using Deadline = Clock::time_point;
-
-inline Deadline after(std::chrono::duration<double> time) {
-  return Clock::now() + std::chrono::duration_cast<Clock::duration>(time);
-}
 
 /// A numeric IPv4 or IPv6 address, and a port.
 struct Endpoint {
@@ -44,6 +39,13 @@ FileDescriptor listen_on(const std::vector<Endpoint>& choices);
 FileDescriptor accept_from(const FileDescriptor& listener);
 /// Empty on failure, with the reason in `errno`.
 FileDescriptor connect_to(const Endpoint& endpoint, Deadline deadline);
+
+/// Raises this process's limit on open descriptors if it leaves no room for `count` more, or says that it
+/// cannot.
+void make_room_for_descriptors(int64_t count);
+/// For sockets that a library has opened: keeps those with one end among `ends` from children of `fork`.
+void close_in_children(const std::vector<Endpoint>& ends);
+Endpoint to_endpoint(const sockaddr* address, socklen_t length);
 
 /// `poll`, which goes on after a signal. Returns false at the deadline.
 bool wait_for_events(std::span<pollfd> interests, Deadline deadline);

@@ -1,4 +1,5 @@
 #include <gloo/transport/context.h>
+#include <gloo/transport/tcp/address.h>
 #include <gloo/transport/tcp/device.h>
 
 #include <lockstep/dist/control/signal_block.h>
@@ -9,6 +10,14 @@ namespace lockstep::detail {
 namespace {
 
 constexpr const char* kJoining = "init_process_group";
+
+/// Gloo's own timeout would also count the time for which the job is suspended, and its expiry is final.
+constexpr std::chrono::hours kNever{24 * 365};
+
+Endpoint endpoint_of(const std::vector<char>& bytes) {
+  const sockaddr_storage address = gloo::transport::tcp::Address(bytes).getSockaddr();
+  return to_endpoint(reinterpret_cast<const sockaddr*>(&address), sizeof address);
+}
 
 std::chrono::milliseconds in_milliseconds(dist::Seconds time) {
   return std::chrono::ceil<std::chrono::milliseconds>(time);
@@ -33,14 +42,14 @@ GlooMesh::GlooMesh(Channel& channel) : channel_(channel) {
   try {
     connect();
   } catch (const std::exception& error) {
-    channel.on_break({});
+    channel.supervise_with({});
     channel.investigate(channel.is_broken() ? kJoining
                                             : concat(kJoining, ", where Gloo says: ", error.what()));
   }
 }
 
 GlooMesh::~GlooMesh() {
-  channel_.on_break({});
+  channel_.supervise_with({});
   close();
 }
 
@@ -56,15 +65,20 @@ void GlooMesh::connect() {
   }
   const std::vector<Channel::Call> calls = channel_.exchange({kJoining, addresses}, job.timeout);
 
+  std::vector<Endpoint> ends;
   connecting_ = true;
-  channel_.on_break([this] { interrupt(); });
+  channel_.supervise_with([this](bool is_broken) { supervise(is_broken); });
   for (int rank = 0; rank < job.world_size; ++rank) {
     if (rank == job.rank) continue;
     channel_.check(kJoining);
     if (calls[rank].payload.size() != addresses.size()) fail("rank ", rank, " has another version of Gloo");
     const std::string address = calls[rank].payload.substr(job.rank * length, length);
-    context_->getPair(rank)->connect({address.begin(), address.end()});
+    const std::vector<char> theirs(address.begin(), address.end());
+    for (const std::vector<char>& end : {theirs, context_->getPair(rank)->address().bytes()})
+      ends.push_back(endpoint_of(end));
+    context_->getPair(rank)->connect(theirs);
   }
+  close_in_children(ends);
   {
     const std::lock_guard lock(mutex_);
     connecting_ = false;
@@ -89,13 +103,14 @@ void GlooMesh::wait(Ticket ticket) {
   const auto watch = [&](gloo::transport::UnboundBuffer* buffer) {
     const std::lock_guard lock(mutex_);
     awaited_ = buffer;
+    deadline_ = after(channel_.job().timeout);
   };
-  const std::chrono::milliseconds timeout = in_milliseconds(channel_.job().timeout);
+
   for (; finished_ < ticket; ++finished_) {
     const auto& [buffer, is_send] = pending_.front();
     watch(buffer.get());
     const bool done =
-        !channel_.is_broken() && (is_send ? buffer->waitSend(timeout) : buffer->waitRecv(timeout));
+        !channel_.is_broken() && (is_send ? buffer->waitSend(kNever) : buffer->waitRecv(kNever));
     if (!done) fail("the wait was called off");
     watch(nullptr);
     pending_.pop_front();
@@ -115,10 +130,10 @@ void GlooMesh::close_connections() {
   }
 }
 
-void GlooMesh::interrupt() {
+void GlooMesh::supervise(bool is_broken) {
   const std::lock_guard lock(mutex_);
-  if (connecting_) close_connections();
-  if (awaited_ == nullptr) return;
+  if (connecting_ && is_broken) close_connections();
+  if (awaited_ == nullptr || (!is_broken && Clock::now() < deadline_)) return;
   awaited_->abortWaitSend();
   awaited_->abortWaitRecv();
 }

@@ -40,7 +40,8 @@ class GlooMesh {
 
   void connect();
   void close_connections();
-  void interrupt();
+  /// Calls off a wait that is overdue or has lost its group.
+  void supervise(bool is_broken);
 
   Channel& channel_;
   std::shared_ptr<gloo::transport::Device> device_;
@@ -48,8 +49,9 @@ class GlooMesh {
   std::deque<Pending> pending_;
   Ticket finished_ = 0;
 
-  std::mutex mutex_;  ///< for what `interrupt` reads
+  std::mutex mutex_;  ///< for what `supervise` reads
   gloo::transport::UnboundBuffer* awaited_ = nullptr;
+  Deadline deadline_;  ///< of `awaited_`
   bool connecting_ = false;
 };
 

@@ -27,6 +27,16 @@ class SoloTransport final : public Transport {
   void join() override {}
 };
 
+std::unique_ptr<Channel> make_channel(const Job& job) {
+  // A control link and a Gloo connection to each rank, and a few to listen, poll and share memory.
+  try {
+    if (job.world_size > 1) make_room_for_descriptors(2 * int64_t{job.world_size} + 4);
+  } catch (const Error& error) {
+    fail("init_process_group: ", error.what());
+  }
+  return std::make_unique<Channel>(job);
+}
+
 [[noreturn]] void report_mismatch(const std::vector<Channel::Call>& calls) {
   std::string text = "the ranks made different collective calls: ";
   std::vector<bool> quoted(calls.size());
@@ -45,7 +55,7 @@ class SoloTransport final : public Transport {
 
 }  // namespace
 
-Group::Group(const Job& job) : channel_(std::make_unique<Channel>(job)) {
+Group::Group(const Job& job) : channel_(make_channel(job)) {
   if (job.world_size == 1) return;
   try {
     connect_ranks(*channel_);
@@ -59,6 +69,11 @@ Group::Group(const Job& job) : channel_(std::make_unique<Channel>(job)) {
 }
 
 Group::~Group() {
+  if (is_inherited()) {
+    // Their destructors would wait for threads that only the parent has.
+    std::ignore = std::tuple(channel_.release(), cpu_.release(), gpu_.release());
+    return;
+  }
   if (cpu_ != nullptr) cpu_->drain();
   // First, so that a rank that still waits for this one fails, and does not hold up NCCL's shutdown.
   channel_->say_goodbye();
@@ -74,6 +89,7 @@ dist::Seconds Group::timeout() const { return channel_->job().timeout; }
 std::vector<std::string> Group::agree(const std::string& action, const std::string& payload,
                                       std::optional<dist::Seconds> timeout) {
   if (world_size() > 1) refuse_ranks_in_capture(action.c_str());
+  refuse_if_inherited();
   if (action.size() + payload.size() > kLargestCall) {
     const std::string problem =
         concat(action.substr(0, 200), " with more than ", kLargestCall, " bytes to agree on");
@@ -137,7 +153,15 @@ void Group::join() {
   if (gpu_ != nullptr) gpu_->join();
 }
 
-void Group::check() const { channel_->check(); }
+void Group::refuse_if_inherited() const {
+  if (is_inherited())
+    fail("ProcessGroup: this process is a child of fork(), and only its parent is a rank of the group");
+}
+
+void Group::check() const {
+  refuse_if_inherited();
+  channel_->check();
+}
 
 void Group::fail_waiting(const std::string& during) { channel_->investigate(during); }
 

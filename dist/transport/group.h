@@ -12,6 +12,7 @@
 
 #include <lockstep/core/autograd/reducer.h>
 #include <lockstep/dist/transport/transport.h>
+#include <lockstep/kernels/runtime/fork.h>
 
 namespace lockstep::detail {
 
@@ -65,6 +66,10 @@ class Group {
   /// Counts a call, and returns who carries it, or null if there is nothing to carry.
   Transport* begin_transfer(const Tensor& in);
 
+  bool is_inherited() const { return process_.is_inherited() && world_size() > 1; }
+  void refuse_if_inherited() const;
+
+  ProcessMark process_;
   std::unique_ptr<Channel> channel_;
   std::unique_ptr<CpuTransport> cpu_;  ///< null on one rank
   std::unique_ptr<Transport> gpu_;

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <mutex>
 
+#include <pthread.h>
 #include <sys/mman.h>
 
 #include <lockstep/kernels/runtime/block_cache.h>
@@ -42,6 +43,19 @@ class FinishedRead final : public PendingRead {
 
 class CpuRuntime final : public Runtime {
  public:
+  /// Leaked, so that tensors with static lifetime can still be freed.
+  static CpuRuntime& get() {
+    static auto* instance = new CpuRuntime;
+    return *instance;
+  }
+
+  CpuRuntime() {
+    // Or a child of `fork` could inherit the lock from a loader's worker, which does not exist there to
+    // release it.
+    const auto unlock = [] { get().mutex_.unlock(); };
+    pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);
+  }
+
   Allocation allocate(size_t bytes) override {
     if (bytes == 0) return {};
     const Allocation allocation = is_cached(bytes) ? allocate_cached(bytes) : allocate_small(bytes);
@@ -120,11 +134,8 @@ class CpuRuntime final : public Runtime {
 
 }  // namespace
 
-Runtime& runtime() {
-  static auto* instance = new CpuRuntime;  // leaked, so that tensors with static lifetime can still be freed
-  return *instance;
-}
+Runtime& runtime() { return CpuRuntime::get(); }
 
-void reset_peak_memory() { static_cast<CpuRuntime&>(runtime()).reset_peak(); }
+void reset_peak_memory() { CpuRuntime::get().reset_peak(); }
 
 }  // namespace lockstep::kernels::cpu

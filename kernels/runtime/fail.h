@@ -1,5 +1,6 @@
 #pragma once
 
+#include <new>
 #include <sstream>
 #include <string>
 
@@ -18,6 +19,17 @@ std::string concat(const Parts&... parts) {
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
   throw Error(concat(parts...));
+}
+
+/// Returns `work()`. If the host's memory runs out in it, the error says in what, unlike a `std::bad_alloc`.
+template <class Work>
+auto naming_out_of_memory(const std::string& during, const Work& work) {
+  try {
+    return work();
+  } catch (const std::bad_alloc&) {
+    throw OutOfMemoryError(during +
+                           ": the host is out of memory; use a smaller input, or raise the memory limit");
+  }
 }
 
 }  // namespace lockstep::detail

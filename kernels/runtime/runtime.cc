@@ -1,12 +1,24 @@
 #include <cstring>
 #include <iomanip>
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <lockstep/kernels/runtime/capture.h>
 #include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/kernels/runtime/runtime.h>
 
 namespace lockstep::kernels {
 namespace {
+
+/// In a program that starts with a standard stream closed, the next file or socket would get its number,
+/// whoever opens it, and then receive what is printed. So each such number is taken, by a file that refuses
+/// that use.
+[[gnu::constructor]] void hold_standard_streams() {
+  for (const int number : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(number, F_GETFD) < 0) open("/dev/null", number == STDIN_FILENO ? O_WRONLY : O_RDONLY);
+  }
+}
 
 std::string mebibytes(double bytes) {
   return detail::concat(std::fixed, std::setprecision(1), bytes / 0x1p20, " MiB");

@@ -7,7 +7,7 @@ foreach(case IN ITEMS
         trains passes_words_input_and_variables refuses_bad_usage reports_the_first_failure
         reports_a_rank_that_threw_though_it_exits_last lets_ranks_stop_together pauses_and_resumes
         kills_at_the_third_interrupt leaves_nothing_when_killed names_a_rank_killed_at_random
-        runs_under_mpirun runs_on_two_hosts)
+        runs_under_mpirun runs_under_mpiexec runs_on_two_hosts)
   add_test(NAME lockstep-run.${case}
            COMMAND bash ${CMAKE_CURRENT_LIST_DIR}/launcher_test.sh $<TARGET_FILE_DIR:lockstep-run> ${case})
   set_tests_properties(lockstep-run.${case} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77)

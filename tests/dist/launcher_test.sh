@@ -220,6 +220,13 @@ runs_under_mpirun() {
   expect_lines 3 'of 3 has the same weights after step 3'
 }
 
+runs_under_mpiexec() {
+  command -v mpiexec.hydra >/dev/null || skip "MPICH's mpiexec is not installed"
+  add_host
+  ip netns exec "${namespaces[0]}" mpiexec.hydra -hosts 127.0.0.1 -n 3 "$job" 3 >log 2>&1 || fail "mpiexec failed"
+  expect_lines 3 'of 3 has the same weights after step 3'
+}
+
 # Takes the path of torchrun. It needs Python, so CTest does not run it.
 runs_under_torchrun() {
   add_host
@@ -230,6 +237,16 @@ runs_under_torchrun() {
   "${torchrun[@]}" --nproc-per-node 3 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
     --no-python "$job" 3 >log 2>&1 || fail "torchrun with the c10d backend failed"
   expect_lines 3 'of 3 has the same weights after step 3'
+
+  local port jobs=()
+  : >log
+  for port in 29500 29501; do
+    "${torchrun[@]}" --nproc-per-node 2 --master-addr 127.0.0.1 --master-port $port --no-python "$job" 300 >>log 2>&1 &
+    jobs+=($!)
+  done
+  wait "${jobs[0]}" || fail "the job on the lower port failed"
+  wait "${jobs[1]}" || fail "the job on the higher port failed"
+  expect_lines 4 'of 2 has the same weights after step 300'
 }
 
 # on_host NUMBER STEPS: two of the job's four ranks.

@@ -107,4 +107,10 @@ Verdict throws(const std::function<void()>& action, const std::vector<std::strin
   return AssertionFailure() << "nothing was thrown";
 }
 
+std::string stderr_of(const std::function<void()>& action) {
+  testing::internal::CaptureStderr();
+  EXPECT_NO_THROW(action());
+  return testing::internal::GetCapturedStderr();
+}
+
 }  // namespace lockstep::test

@@ -40,4 +40,7 @@ Verdict throws(const std::function<void()>& action, const std::vector<std::strin
   return testing::AssertionFailure() << "nothing was thrown";
 }
 
+/// What `action` writes to standard error.
+std::string stderr_of(const std::function<void()>& action);
+
 }  // namespace lockstep::test

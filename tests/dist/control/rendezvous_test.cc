@@ -197,12 +197,50 @@ TEST(Job, ComesFromTheInnermostLaunchersVariablesUnlessOptionsAreGiven) {
   EXPECT_EQ(summary(job_in(variables)), "3/4 local 0 at first:4000 with 9/");
   variables.insert(variables.end(), {"RANK=1", "WORLD_SIZE=2", "LOCAL_RANK=1", "TORCHELASTIC_RUN_ID=run",
                                      "TORCHELASTIC_USE_AGENT_STORE=True"});
-  EXPECT_EQ(summary(job_in(variables)), "1/2 local 1 at first:4001 with run/");
+  EXPECT_EQ(summary(job_in(variables)), "1/2 local 1 at first:58505 with run/");
   variables.insert(variables.end(), {"LOCKSTEP_PORT=5000", "LOCKSTEP_TOKEN=secret"});
   EXPECT_EQ(summary(job_in(variables)), "1/2 local 1 at first:5000 with secret");
   EXPECT_EQ(summary(job_in(variables, {Seconds(1), 7, 6, 2, "second", 6000, "word"})),
             "6/7 local 2 at second:6000 with word");
   EXPECT_EQ(job_in(variables, {.world_size = 1}).rank, 0);
+}
+
+TEST(Job, IsRecognisedUnderMpichAlsoWithinSlurm) {
+  std::vector<const char*> variables{"PMI_RANK=2", "PMI_SIZE=4"};
+  EXPECT_EQ(summary(job_in(variables)), "2/4 local 2 at 127.0.0.1:29500 with ");
+  // As srun sets them, and then as mpiexec does within its step.
+  variables.insert(variables.end(),
+                   {"SLURM_PROCID=2", "SLURM_NTASKS=9", "SLURM_STEP_NUM_TASKS=4", "SLURM_LOCALID=0"});
+  EXPECT_EQ(summary(job_in(variables)), "2/4 local 0 at 127.0.0.1:29500 with ");
+  variables.push_back("MPI_LOCALRANKID=1");
+  EXPECT_EQ(summary(job_in(variables)), "2/4 local 1 at 127.0.0.1:29500 with ");
+  variables.push_back("MPI_LOCALNRANKS=2");
+  EXPECT_TRUE(throws([&] { job_in(variables); }, {"set MASTER_ADDR"}));
+  EXPECT_EQ(job_in({"MV2_COMM_WORLD_RANK=1", "MV2_COMM_WORLD_SIZE=3"}).world_size, 3);
+}
+
+TEST(Job, OfASchedulersOnlyTaskIsAGroupOfOne) {
+  EXPECT_EQ(job_in({"SLURM_PROCID=0", "SLURM_JOB_ID=7"}).world_size, 1);
+  EXPECT_EQ(job_in({"SLURM_PROCID=0", "SLURM_JOB_ID=7", "SLURM_NTASKS=4"}).world_size, 1);
+  EXPECT_EQ(job_in({"SLURM_PROCID=0", "SLURM_NTASKS=4", "SLURM_STEP_ID=4294967290"}).world_size, 1);
+  EXPECT_EQ(
+      job_in({"SLURM_PROCID=0", "SLURM_NTASKS=4", "SLURM_STEP_ID=0", "SLURM_STEP_NUM_TASKS=1"}).world_size,
+      1);
+  EXPECT_EQ(job_in({"SLURM_PROCID=0", "SLURM_NTASKS=4", "SLURM_STEP_NUM_TASKS=4"}).world_size, 4);
+}
+
+TEST(Job, UnderAnUnknownLauncherIsRefused) {
+  EXPECT_TRUE(throws([] { job_in({"PALS_RANKID=3"}); }, {"PALS_RANKID is 3", "set RANK"}));
+  EXPECT_NE(stderr_of([] { job_in({"PMIX_RANK=0"}); }).find("runs alone"), std::string::npos);
+  EXPECT_EQ(job_in({"PMIX_RANK=1", "RANK=1", "WORLD_SIZE=2"}).rank, 1);
+}
+
+TEST(Job, UnderTorchrunStaysClearOfTheNeighbouringJobsPorts) {
+  const auto port_for = [](const char* master_port) {
+    return job_in({"RANK=0", "WORLD_SIZE=2", "TORCHELASTIC_USE_AGENT_STORE=True", master_port}).master_port;
+  };
+  EXPECT_EQ(port_for("MASTER_PORT=29500"), 19493);
+  EXPECT_EQ(port_for("MASTER_PORT=29501"), 19494);
 }
 
 TEST(Job, RefusesVariablesThatMakeNoSense) {
