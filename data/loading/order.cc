@@ -57,8 +57,14 @@ int64_t DataOrder::index(DataPosition at) const {
 }
 
 std::vector<int64_t> DataOrder::indices(DataPosition at) const {
-  const int64_t first = at.taken + capped_product(rank, batch_size, size - at.taken);
-  std::vector<int64_t> result(static_cast<size_t>(std::min(batch_size, size - first)));
+  const int64_t count = after(at).taken - at.taken;
+  const int64_t needed = (count - 1) / batch_size + 1;
+  const int64_t ranks = std::max<int64_t>({needed, std::min<int64_t>(count / 2, world_size), 1});
+  const auto start_of = [&](int64_t r) {
+    return r >= ranks ? count : r * (count / ranks) + std::min(r, count % ranks);
+  };
+  const int64_t first = at.taken + start_of(rank);
+  std::vector<int64_t> result(static_cast<size_t>(start_of(rank + 1) - start_of(rank)));
   for (int64_t i = 0; i < std::ssize(result); ++i) result[i] = index({at.epoch, first + i});
   return result;
 }

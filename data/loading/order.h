@@ -6,7 +6,7 @@
 // take consecutive slices of it, so a position means the same for any batch size and number of ranks.
 //
 // Example: 10 samples, no shuffle, batches of 3, 2 ranks. At position 0, rank 0 gets {0, 1, 2} and rank 1
-// {3, 4, 5}. At position 6, they get {6, 7, 8} and {9}; with `drop_last` the epoch ends there instead.
+// {3, 4, 5}. At position 6, they get {6, 7} and {8, 9}; with `drop_last` the epoch ends there instead.
 
 #include <cstdint>
 #include <vector>
@@ -21,7 +21,8 @@ struct DataPosition {
   friend bool operator==(DataPosition, DataPosition) = default;
 };
 
-/// Checkpoints depend on every number that this gives, so none may change between releases.
+/// Checkpoints depend on the sequence of samples and on their seeds, so those may not change between
+/// releases.
 struct DataOrder {
   int64_t size = 0;
   int64_t batch_size = 1;
@@ -37,7 +38,8 @@ struct DataOrder {
   DataPosition after(DataPosition at) const;
   /// The index of the sample that comes next at `at`.
   int64_t index(DataPosition at) const;
-  /// This rank's part of the batch at `at`. Ranks fill up in turn, so the last ones may get less or nothing.
+  /// This rank's part of the batch at `at`. An epoch's last samples are shared evenly, but by so few ranks
+  /// that each gets at least two, since batch norm cannot train on one. The others get nothing.
   std::vector<int64_t> indices(DataPosition at) const;
 
   /// Seeds for the random ops of `Dataset::get`, and of collating the batch that starts with that sample.

@@ -33,6 +33,21 @@ TEST(LoaderRanks, AnyWorldAndBatchSizeShareOutTheSameOrder) {
   }
 }
 
+TEST(LoaderRanks, AnEpochsLastSamplesAreSharedEvenlyAndNoRankGetsALoneOne) {
+  const auto shares = [](int64_t size, int world_size) {
+    detail::DataOrder order{.size = size, .batch_size = 4, .world_size = world_size};
+    Indices counts;
+    for (order.rank = 0; order.rank < world_size; ++order.rank)
+      counts.push_back(std::ssize(order.indices({.taken = int64_t{4} * world_size})));
+    return counts;
+  };
+  EXPECT_EQ(shares(13, 2), Indices({3, 2}));
+  EXPECT_EQ(shares(11, 2), Indices({3, 0}));
+  EXPECT_EQ(shares(9, 2), Indices({1, 0}));
+  EXPECT_EQ(shares(17, 3), Indices({3, 2, 0}));
+  EXPECT_EQ(shares(21, 3), Indices({3, 3, 3}));
+}
+
 TEST(LoaderRanks, OneSampleOnTwoRanksGivesAnEmptyBatchOfTheRightKind) {
   on_ranks(2, [](const ProcessGroup& group) {
     const auto widen = [](const std::vector<data::Sample>& samples) {
