@@ -270,7 +270,8 @@ void save_safetensors(const StateDict& tensors, const std::filesystem::path& pat
 }
 
 StateDict load_safetensors(const std::filesystem::path& path, Device device) {
-  return Reader(path).load(device);
+  return detail::naming_out_of_memory(detail::concat("load_safetensors of ", path),
+                                      [&] { return Reader(path).load(device); });
 }
 
 }  // namespace lockstep

@@ -163,9 +163,7 @@ Tensor read_tensor(Source& source, int rank) {
   }
 }
 
-}  // namespace
-
-Tensor read_idx(const std::filesystem::path& path) {
+Tensor read_any_type(const std::filesystem::path& path) {
   Source source(path);
   const Bytes magic = read_elements(source, 4, 1, "magic number");
   const int rank = magic[3];
@@ -185,6 +183,13 @@ Tensor read_idx(const std::filesystem::path& path) {
     default:
       source.refuse("it is not an IDX file, which starts with two zero bytes and an element type");
   }
+}
+
+}  // namespace
+
+Tensor read_idx(const std::filesystem::path& path) {
+  return detail::naming_out_of_memory(detail::concat("read_idx of ", path),
+                                      [&] { return read_any_type(path); });
 }
 
 }  // namespace lockstep::data

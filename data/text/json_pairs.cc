@@ -1,6 +1,7 @@
 // Pairs in JSON: records one after another, on a line each or not, or all in one array.
 
 #include <algorithm>
+#include <set>
 
 #include <nlohmann/json.hpp>
 
@@ -34,6 +35,9 @@ class Records {
   /// Where the last record starts.
   int64_t line() const { return record_line_; }
 
+  /// Whether an object of the last record has that key twice, of which the parser keeps only the last.
+  bool repeats(const std::string& key) const { return repeated_.contains(key); }
+
   bool next(Json& record) {
     skip_gap();
     if (in_array_ && rest_.starts_with(']')) {
@@ -60,6 +64,8 @@ class Records {
       file_.refuse_line(line_, "the record is not valid JSON: ",
                         what.substr(cause == std::string_view::npos ? 0 : cause + 3, 200));
     }
+    repeated_.clear();
+    if (count_keys(record) != keys_) find_repeated_keys(text);
     advance(text.size());
     return true;
   }
@@ -78,9 +84,27 @@ class Records {
     }
   }
 
-  size_t record_size() const {
+  static int count_keys(const Json& value) {
+    int count = value.is_object() ? static_cast<int>(value.size()) : 0;
+    if (!value.is_structured()) return count;
+    for (const Json& item : value) count += count_keys(item);
+    return count;
+  }
+
+  void find_repeated_keys(std::string_view text) {
+    std::vector<std::set<std::string>> open;
+    std::ignore = Json::parse(text, [&](int /*depth*/, Json::parse_event_t event, const Json& parsed) {
+      if (event == Json::parse_event_t::object_start) open.emplace_back();
+      if (event == Json::parse_event_t::object_end) open.pop_back();
+      if (event == Json::parse_event_t::key && !open.back().insert(parsed).second)
+        repeated_.emplace(trim(parsed.get_ref<const std::string&>()));
+      return true;
+    });
+  }
+
+  size_t record_size() {
     int depth = 0;
-    int keys = 0;
+    keys_ = 0;
     bool in_string = false;
     for (size_t i = 0; i < rest_.size(); ++i) {
       const char c = rest_[i];
@@ -91,7 +115,7 @@ class Records {
       } else if (c == '"') {
         in_string = true;
       } else if (c == ':') {
-        if (++keys > kMaxItems) file_.refuse_line(line_, "the record has more than ", kMaxItems, " keys");
+        if (++keys_ > kMaxItems) file_.refuse_line(line_, "the record has more than ", kMaxItems, " keys");
       } else if (c == '{' || c == '[') {
         if (++depth > kMaxDepth)
           file_.refuse_line(line_, "it is nested more than ", kMaxDepth, " levels deep");
@@ -107,6 +131,8 @@ class Records {
   int64_t line_ = 1;
   int64_t record_line_ = 1;
   bool in_array_ = false;
+  int keys_ = 0;  ///< in the text of the last record
+  std::set<std::string> repeated_;
 };
 
 class PairReader {
@@ -160,6 +186,9 @@ class PairReader {
       refuse("the keys ", excerpt(source), " and ", excerpt(target),
              " do not say which is the source; "
              "rename them to 'source' and 'target', or name them in the options `source` and `target`");
+    }
+    for (const std::string& key : {source, target, std::string("translation")}) {
+      if (records_.repeats(key)) refuse("the record has the key ", excerpt(key), " twice; remove one");
     }
     if (keys_.source.empty()) keys_ = {source, target};
     return {text(*values[columns->source], "'" + source + "'"),

@@ -28,8 +28,9 @@ bool RowReader::next(Row& row) {
     row.cells.clear();
     row.broken_quote = false;
     for (bool more = true; more;) {
-      const Cell cell = next_cell(row);
-      if (row.cells.size() <= Row::kMaxCells) row.cells.push_back(cell);
+      row.cells.push_back(next_cell(row));
+      // The row will be refused, so its other cells do not matter.
+      if (row.cells.size() > Row::kMaxCells) rest_.remove_prefix(std::min(rest_.find('\n'), rest_.size()));
       more = rest_.starts_with(dialect_.separator);
       if (!rest_.empty()) rest_.remove_prefix(1);
     }
@@ -45,8 +46,8 @@ Cell RowReader::next_cell(Row& row) {
     return i >= rest_.size() || rest_[i] == dialect_.separator || rest_[i] == '\n';
   };
   const auto skip_spaces = [&](size_t i) {
-    while (!ends_cell(i) && (rest_[i] == ' ' || rest_[i] == '\t')) ++i;
-    return i;
+    const auto is_space = [&](char c) { return c != dialect_.separator && (c == ' ' || c == '\t'); };
+    return static_cast<size_t>(std::find_if_not(rest_.begin() + i, rest_.end(), is_space) - rest_.begin());
   };
   if (const size_t open = skip_spaces(0); dialect_.quoting && !ends_cell(open) && rest_[open] == '"') {
     size_t close = rest_.find('"', open + 1);
@@ -60,8 +61,9 @@ Cell RowReader::next_cell(Row& row) {
     }
     row.broken_quote = true;
   }
-  size_t end = 0;
-  while (!ends_cell(end)) ++end;
+  const size_t end =
+      std::ranges::find_if(rest_, [&](char c) { return c == dialect_.separator || c == '\n'; }) -
+      rest_.begin();
   const Cell cell = {rest_.substr(0, end)};
   rest_.remove_prefix(end);
   return cell;

@@ -93,6 +93,7 @@ const char* binary_format(std::string_view bytes) {
 }
 
 void unify_line_ends(std::string& text) {
+  if (text.find('\r') == std::string::npos) return;
   size_t size = 0;
   char previous = 0;
   for (const char c : text) {
@@ -140,8 +141,11 @@ std::string TextFile::read(int64_t max_mebibytes) const {
       refuse("it is larger than the limit of ", max_mebibytes, " MiB");
   };
   std::error_code unknown;
-  if (const uintmax_t size = std::filesystem::file_size(path_, unknown); !unknown) check_size(size);
   std::string bytes;
+  if (const uintmax_t size = std::filesystem::file_size(path_, unknown); !unknown) {
+    check_size(size);
+    bytes.reserve(size);
+  }
   std::array<char, 1 << 16> chunk;
   while (std::feof(file.get()) == 0) {
     const size_t size = std::fread(chunk.data(), 1, chunk.size(), file.get());
@@ -169,9 +173,12 @@ std::string TextFile::decode(std::string_view bytes) const {
 }
 
 std::string_view trim(std::string_view text) {
+  const auto is_space = [](char c) { return c == ' ' || c == '\t' || c == '\n' || c == '\r'; };
   for (size_t size = 0; size != text.size();) {
+    text.remove_prefix(std::ranges::find_if_not(text, is_space) - text.begin());
+    text.remove_suffix(std::find_if_not(text.rbegin(), text.rend(), is_space) - text.rbegin());
     size = text.size();
-    for (const std::string_view blank : {" "sv, "\t"sv, "\n"sv, "\r"sv, "\xC2\xA0"sv, kByteOrderMark}) {
+    for (const std::string_view blank : {"\xC2\xA0"sv, kByteOrderMark}) {
       if (text.starts_with(blank)) text.remove_prefix(blank.size());
       if (text.ends_with(blank)) text.remove_suffix(blank.size());
     }

@@ -10,13 +10,15 @@ std::vector<TextPair> read_text_pairs(const std::filesystem::path& path, const T
     detail::fail("read_text_pairs: the source '", options.source, "' and the target '", options.target,
                  "' must be two different names, or both be left out");
   }
-  const detail::TextFile file("read_text_pairs", path, 2048);
-  if (detail::trim(file.text()).empty()) file.refuse("it is empty");
-  std::vector<TextPair> pairs = detail::looks_like_json(file.text())
-                                    ? detail::read_json_pairs(file, options)
-                                    : detail::read_table_pairs(file, options);
-  if (pairs.empty()) file.refuse("it has no pairs");
-  return pairs;
+  return detail::naming_out_of_memory(detail::concat("read_text_pairs of ", path), [&] {
+    const detail::TextFile file("read_text_pairs", path, 2048);
+    if (detail::trim(file.text()).empty()) file.refuse("it is empty");
+    std::vector<TextPair> pairs = detail::looks_like_json(file.text())
+                                      ? detail::read_json_pairs(file, options)
+                                      : detail::read_table_pairs(file, options);
+    if (pairs.empty()) file.refuse("it has no pairs");
+    return pairs;
+  });
 }
 
 }  // namespace lockstep::data

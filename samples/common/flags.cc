@@ -168,6 +168,9 @@ bool Flags::parse(int argc, char** argv) const {
 int Flags::run(int argc, char** argv, const std::function<int()>& body) const {
   try {
     return parse(argc, argv) ? body() : 0;
+  } catch (const std::bad_alloc&) {
+    std::cerr << program_ + ": out of memory; use smaller inputs, or raise the memory limit\n";
+    return 1;
   } catch (const std::exception& error) {
     // In one write, so that the lines of several ranks do not mix.
     std::cerr << program_ + ": " + error.what() + '\n';

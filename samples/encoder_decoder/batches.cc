@@ -13,27 +13,36 @@ bool truncate(Ids& ids, int64_t limit) {
   if (limit < 1) fail("a limit on tokens must be at least 1, not ", limit);
   if (std::ssize(ids) <= limit) return false;
   ids.resize(limit);
-  ids.shrink_to_fit();
   ids.back() = kEnd;
   return true;
 }
 
+void Examples::Texts::add(const std::string& text, const Tokenizer& tokenizer, int64_t limit) {
+  Ids more = tokenizer.encode(text, limit);
+  truncated += truncate(more, limit);
+  ids.insert(ids.end(), more.begin(), more.end());
+  ends.push_back(ids.size());
+}
+
+Tensor Examples::Texts::get(int64_t index) const {
+  const size_t end = ends.at(index);
+  return tensor(Ids(ids.data() + (index == 0 ? 0 : ends[index - 1]), ids.data() + end));
+}
+
 Examples::Examples(const Pairs& pairs, const Tokenizer& tokenizer, const Limits& limits) : limits_(limits) {
   for (const data::TextPair& pair : pairs) {
-    truncated_sources_ += truncate(sources_.emplace_back(tokenizer.encode(pair.source)), limits.source);
-    truncated_targets_ += truncate(targets_.emplace_back(tokenizer.encode(pair.target)), limits.target);
+    sources_.add(pair.source, tokenizer, limits.source);
+    targets_.add(pair.target, tokenizer, limits.target);
   }
 }
 
-data::Sample Examples::get(int64_t index) const {
-  return {tensor(sources_.at(index)), tensor(targets_.at(index))};
-}
+data::Sample Examples::get(int64_t index) const { return {sources_.get(index), targets_.get(index)}; }
 
 std::string Examples::truncation_report() const {
-  if (truncated_sources_ + truncated_targets_ == 0) return {};
+  if (sources_.truncated + targets_.truncated == 0) return {};
   std::ostringstream line;
-  line << "Truncated " << truncated_sources_ << " of " << size() << " sources to " << limits_.source
-       << " tokens, and " << truncated_targets_ << " of " << size() << " targets to " << limits_.target
+  line << "Truncated " << sources_.truncated << " of " << size() << " sources to " << limits_.source
+       << " tokens, and " << targets_.truncated << " of " << size() << " targets to " << limits_.target
        << ".\n";
   return line.str();
 }
@@ -41,9 +50,7 @@ std::string Examples::truncation_report() const {
 uint64_t Examples::checksum() const {
   uint64_t hash = 0xcbf29ce484222325;  // FNV-1a, on ids instead of bytes
   for (const auto* texts : {&sources_, &targets_}) {
-    for (const Ids& ids : *texts) {
-      for (const int32_t id : ids) hash = (hash ^ static_cast<uint64_t>(id)) * 0x100000001b3;
-    }
+    for (const int32_t id : texts->ids) hash = (hash ^ static_cast<uint64_t>(id)) * 0x100000001b3;
   }
   return hash;
 }

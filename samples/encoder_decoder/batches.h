@@ -23,7 +23,7 @@ class Examples : public lockstep::data::Dataset {
  public:
   Examples(const Pairs& pairs, const Tokenizer& tokenizer, const Limits& limits = {});
 
-  int64_t size() const override { return std::ssize(sources_); }
+  int64_t size() const override { return std::ssize(sources_.ends); }
   lockstep::data::Sample get(int64_t index) const override;
 
   /// A line that says how many texts were truncated. Empty if none was.
@@ -32,11 +32,19 @@ class Examples : public lockstep::data::Dataset {
   uint64_t checksum() const;
 
  private:
+  /// All in one array. Millions of small ones, between SentencePiece's own, would make each allocation slow.
+  struct Texts {
+    Ids ids;
+    std::vector<size_t> ends;
+    int64_t truncated = 0;
+
+    void add(const std::string& text, const Tokenizer& tokenizer, int64_t limit);
+    lockstep::Tensor get(int64_t index) const;
+  };
+
   Limits limits_;
-  std::vector<Ids> sources_;
-  std::vector<Ids> targets_;
-  int64_t truncated_sources_ = 0;
-  int64_t truncated_targets_ = 0;
+  Texts sources_;
+  Texts targets_;
 };
 
 /// The rows as one i64 matrix, as wide as the longest.

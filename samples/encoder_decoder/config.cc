@@ -58,7 +58,8 @@ int depth_of(std::string_view json) {
 /// A file that holds one JSON object. An entry that is null counts as absent.
 class Document {
  public:
-  explicit Document(const fs::path& file) : name_(file.string()), text_(read_file(file, 4)) {
+  explicit Document(const fs::path& file, int64_t limit_mib = 4)
+      : name_(file.string()), text_(read_file(file, limit_mib)) {
     if (text_.find('\0') != std::string::npos)
       fail(name_, " is not UTF-8 text (it may be UTF-16); save it as UTF-8");
     if (depth_of(text_) > kMaxDepth) fail(name_, " is nested more than ", kMaxDepth, " levels deep");
@@ -124,10 +125,21 @@ void check_architecture(const Document& file) {
   }
 }
 
-void refuse_added_token(const Document& file, const Json& token) {
-  if (token == "<pad>" || token == "</s>" || token == "<unk>") return;
-  if (token.is_string() && token.get<std::string>().starts_with("<extra_id_")) return;
-  fail(file.name(), " adds the token ", shown(token), "; only T5's own special tokens are supported");
+/// `token` is a string, or an object with one as its "content".
+AddedToken added_token(const Document& file, const Json& token, const Json& id = {}) {
+  const Json& text = token.contains("content") ? token["content"] : token;
+  if (!text.is_string()) fail(file.name(), " adds the token ", shown(token), ", which is not text");
+  return {file.name(), text, id.is_number_integer() ? std::optional(id.get<int64_t>()) : std::nullopt};
+}
+
+void add_special_tokens(const Document& file, std::vector<AddedToken>& tokens) {
+  for (const char* key : {"additional_special_tokens", "extra_special_tokens"}) {
+    for (const Json& token : file.get(key)) tokens.push_back(added_token(file, token));
+  }
+  for (const char* key :
+       {"pad_token", "eos_token", "unk_token", "bos_token", "sep_token", "cls_token", "mask_token"}) {
+    if (const Json token = file.get(key); !token.is_null()) tokens.push_back(added_token(file, token));
+  }
 }
 
 }  // namespace
@@ -200,12 +212,23 @@ TokenizerConfig read_tokenizer_config(const fs::path& folder) {
     config.byte_level |= names_byt5(file);
     config.extra_ids = file.integer("extra_ids", config.extra_ids, 0, 10000);
     config.clean_up_tokenization_spaces = file.boolean("clean_up_tokenization_spaces", false);
-    for (const Json& token : file.get("added_tokens_decoder"))
-      refuse_added_token(file, token.contains("content") ? token["content"] : token);
+    const Json by_id = file.get("added_tokens_decoder");
+    for (const auto& entry : by_id.items())
+      config.added_tokens.push_back(
+          added_token(file, entry.value(), Json::parse(entry.key(), nullptr, false)));
+    add_special_tokens(file, config.added_tokens);
   }
+  if (const fs::path path = folder / "special_tokens_map.json"; fs::exists(path))
+    add_special_tokens(Document(path), config.added_tokens);
   if (const fs::path path = folder / "added_tokens.json"; fs::exists(path)) {
     const Document file(path);
-    for (const auto& entry : file.root().items()) refuse_added_token(file, entry.key());
+    for (const auto& entry : file.root().items())
+      config.added_tokens.push_back(added_token(file, entry.key(), entry.value()));
+  }
+  if (const fs::path path = folder / "tokenizer.json"; fs::exists(path)) {
+    const Document file(path, 64);
+    for (const Json& token : file.get("added_tokens"))
+      config.added_tokens.push_back(added_token(file, token, token.contains("id") ? token["id"] : Json()));
   }
   return config;
 }

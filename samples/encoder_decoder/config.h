@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
+#include <vector>
 
 namespace t5 {
 
@@ -40,6 +42,13 @@ Config read_config(const std::filesystem::path& file);
 /// The text of a config.json, for f32 weights.
 std::string to_json(const Config& config);
 
+/// A token that a file lists as added to the vocabulary. T5's own special tokens are listed so too.
+struct AddedToken {
+  std::string file;
+  std::string text;
+  std::optional<int64_t> id = {};
+};
+
 struct TokenizerConfig {
   /// ByT5's tokenizer instead of SentencePiece.
   bool byte_level = false;
@@ -47,9 +56,10 @@ struct TokenizerConfig {
   int64_t extra_ids = 100;
   /// Decoding drops the space before punctuation.
   bool clean_up_tokenization_spaces = false;
+  std::vector<AddedToken> added_tokens = {};
 };
 
-/// What a folder's JSON files say about its tokenizer. Tokens added to the vocabulary are refused.
+/// What a folder's JSON files say about its tokenizer.
 TokenizerConfig read_tokenizer_config(const std::filesystem::path& folder);
 
 }  // namespace t5

@@ -63,7 +63,8 @@ std::string answer_lines(const TextModel& text_model, std::istream& in, std::ost
       ++lines;
       is_blank.push_back(line->empty());
       if (!line->empty())
-        truncated += truncate(sources.emplace_back(tokenizer.encode(*line)), settings.max_source_tokens);
+        truncated += truncate(sources.emplace_back(tokenizer.encode(*line, settings.max_source_tokens)),
+                              settings.max_source_tokens);
     }
 
     const std::vector<Ids> outputs = generate(text_model.model, sources, settings.max_new_tokens);

@@ -21,6 +21,18 @@ constexpr std::string_view kWordStart = "\u2581";
 
 std::string sentinel(int64_t number) { return "<extra_id_" + std::to_string(number) + ">"; }
 
+/// SentencePiece takes hundreds of bytes of memory for each of the text, so it gets 64 KiB at a time. No
+/// token spans a space, so a cut there changes nothing. Only a longer word is cut within, between two
+/// characters.
+std::string_view first_stretch(std::string_view text) {
+  constexpr size_t kLongest = 1 << 16;
+  if (text.size() <= kLongest) return text;
+  size_t end = text.substr(0, kLongest + 1).rfind(' ');
+  if (end != text.npos && end > 0) return text.substr(0, end);
+  for (end = kLongest; end > kLongest - 3 && (text[end] & 0xC0) == 0x80;) --end;
+  return text.substr(0, end);
+}
+
 std::string clean_up_spaces(std::string text) {
   for (const std::string_view from : {" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"})
     text = replaced(text, from, from == " ' " ? "'" : from.substr(1));
@@ -45,6 +57,14 @@ Tokenizer::Tokenizer(const fs::path& folder) {
     use_bytes();
   } else {
     use_pieces(folder / "spiece.model", config.extra_ids);
+  }
+  // Any other would be cut into pieces, or become <unk>, without a word.
+  for (const auto& [file, text, id] : config.added_tokens) {
+    const auto known = special_ids_.find(text);
+    if (known == special_ids_.end())
+      fail(file, " adds the token \"", text.substr(0, 60), "\"; only T5's own special tokens are supported");
+    if (id && *id != known->second)
+      fail(file, " gives the token \"", text, "\" the id ", *id, ", but T5's own is ", known->second);
   }
 }
 
@@ -82,21 +102,32 @@ int64_t Tokenizer::size() const {
   return std::max(special_texts_.rbegin()->first + 1, pieces_ ? pieces_->GetPieceSize() : 0);
 }
 
-void Tokenizer::encode_plain(std::string_view text, Ids& ids) const {
-  if (!pieces_) {
-    for (const char byte : text) ids.push_back(kFirstByte + static_cast<uint8_t>(byte));
-    return;
+void Tokenizer::encode_plain(std::string_view text, int64_t enough, Ids& ids) const {
+  for (bool is_within_word = false; !text.empty() && std::ssize(ids) <= enough;) {
+    const std::string_view stretch = first_stretch(text);
+    text.remove_prefix(stretch.size());
+    if (!pieces_) {
+      for (const char byte : stretch) ids.push_back(kFirstByte + static_cast<uint8_t>(byte));
+      continue;
+    }
+    // U+0085 is the one character that ends a word in `transformers` but not in SentencePiece.
+    std::vector<int> found;
+    const auto status = pieces_->Encode(replaced(stretch, "\u0085", " "), &found);
+    if (!status.ok()) fail("SentencePiece could not encode a text: ", status.ToString());
+    auto first = found.begin();
+    if (is_within_word) {
+      // SentencePiece has marked the start of a word, and a run of unknown characters is one token.
+      if (first != found.end() && pieces_->IdToPiece(*first) == kWordStart) ++first;
+      if (first != found.end() && *first == kUnknown && !ids.empty() && ids.back() == kUnknown) ++first;
+    }
+    ids.insert(ids.end(), first, found.end());
+    is_within_word = !text.starts_with(' ') && !stretch.ends_with(' ');
   }
-  // U+0085 is the one character that ends a word in `transformers` but not in SentencePiece.
-  std::vector<int> found;
-  const auto status = pieces_->Encode(replaced(text, "\u0085", " "), &found);
-  if (!status.ok()) fail("SentencePiece could not encode a text: ", status.ToString());
-  ids.insert(ids.end(), found.begin(), found.end());
 }
 
-Ids Tokenizer::encode(std::string_view text) const {
+Ids Tokenizer::encode(std::string_view text, int64_t enough) const {
   Ids ids;
-  for (size_t at = text.find('<'); at != text.npos; at = text.find('<', at)) {
+  for (size_t at = text.find('<'); at != text.npos && std::ssize(ids) <= enough; at = text.find('<', at)) {
     const std::string_view ahead = text.substr(at, kLongestSpecial);
     const auto special = special_ids_.find(ahead.substr(0, ahead.find('>') + 1));
     if (special == special_ids_.end()) {
@@ -105,13 +136,13 @@ Ids Tokenizer::encode(std::string_view text) const {
     }
     // ByT5's first three tokens swallow the space around them.
     const bool strips = !pieces_ && special->second < kFirstByte;
-    encode_plain(strips ? stripped(text.substr(0, at), End::Back) : text.substr(0, at), ids);
+    encode_plain(strips ? stripped(text.substr(0, at), End::Back) : text.substr(0, at), enough, ids);
     ids.push_back(special->second);
     text.remove_prefix(at + special->first.size());
     if (strips) text = stripped(text, End::Front);
     at = 0;
   }
-  encode_plain(text, ids);
+  encode_plain(text, enough, ids);
   // Of the two tokenizers, only ByT5's takes a final </s> in the text as the end.
   if (pieces_ || ids.empty() || ids.back() != kEnd) ids.push_back(kEnd);
   return ids;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <string_view>
@@ -25,7 +26,8 @@ class Tokenizer {
 
   /// The ids of UTF-8 text, and then `kEnd`. In the text, <pad>, </s>, <unk> and <extra_id_N> are one token
   /// each.
-  Ids encode(std::string_view text) const;
+  /// It may stop early once there are more than `enough` ids, so a huge text costs no more than its start.
+  Ids encode(std::string_view text, int64_t enough = INT64_MAX) const;
   /// Valid UTF-8. Ids beyond the vocabulary, which a model's padded head can give, are left out.
   std::string decode(const Ids& ids, bool keep_special_tokens = false) const;
   int64_t size() const;
@@ -37,7 +39,7 @@ class Tokenizer {
   void use_bytes();
   void use_pieces(const std::filesystem::path& file, int64_t extra_ids);
   void add_special(const std::string& text, int64_t id);
-  void encode_plain(std::string_view text, Ids& ids) const;
+  void encode_plain(std::string_view text, int64_t enough, Ids& ids) const;
 
   std::shared_ptr<const sentencepiece::SentencePieceProcessor> pieces_;  ///< null for bytes
   bool clean_up_spaces_ = false;

@@ -147,6 +147,14 @@ TEST(T5Folder, RefusesDamagedFilesByName) {
   EXPECT_TRUE(is_refused(with_file("config.json", std::string(5 << 20, ' ')), {"at most 4 MiB"}));
   EXPECT_TRUE(is_refused(with_file("spiece.model", "<html>"), {"spiece.model", "damaged"}));
   EXPECT_TRUE(is_refused(with_file("added_tokens.json", R"({"<sep>": 43})"), {"<sep>"}));
+  const auto with_added = [&](const std::string& token) {
+    return with_file("tokenizer.json", R"({"added_tokens": [)" + token + "]}");
+  };
+  EXPECT_TRUE(is_refused(with_added(R"({"id": 44, "content": "<sep>"})"), {"tokenizer.json", "<sep>"}));
+  EXPECT_TRUE(is_refused(with_added(R"({"id": 44, "content": "<extra_id_900>"})"), {"<extra_id_900>"}));
+  EXPECT_TRUE(is_refused(with_added(R"({"id": 7, "content": "</s>"})"), {"the id 7", "is 1"}));
+  EXPECT_NO_THROW(t5::Tokenizer(with_added(R"({"id": 1, "content": "</s>"})")));
+  EXPECT_TRUE(is_refused(with_file("special_tokens_map.json", R"({"sep_token": "<sep>"})"), {"<sep>"}));
   EXPECT_TRUE(is_refused(with_file("tokenizer_config.json", "{}"), {"140 tokens", "only 48"}));
   EXPECT_TRUE(is_refused(kReference / "t5-small", {"t5-small is not a folder"}));
 
@@ -166,6 +174,25 @@ TEST(T5Batches, ArePaddedToTheLongestAndTruncatedBeforeTheEndToken) {
   EXPECT_TRUE(equals(batch[1], {1, 1, 1, 1, 1, 1, 0, 0}));
   EXPECT_TRUE(equals(batch[2], {100, 1, -100, -100, 100, 101, 102, 1}));
   EXPECT_EQ(examples.truncation_report(), "Truncated 1 of 2 sources to 4 tokens, and 0 of 2 targets to 4.\n");
+}
+
+TEST(T5Batches, AHugeTextIsCutBeforeItIsTokenised) {
+  const t5::Tokenizer tokenizer(kReference / "relu");
+  const t5::Ids phrase = tokenizer.encode("the house is small");
+  constexpr int kPhrases = 20000;  // six stretches
+  std::string text;
+  t5::Ids whole;
+  for (int i = 0; i < kPhrases; ++i) {
+    text += "the house is small ";
+    whole.insert(whole.end(), phrase.begin(), phrase.end() - 1);
+  }
+  whole.push_back(t5::kEnd);
+  EXPECT_EQ(tokenizer.encode(text), whole);
+
+  const t5::Ids start = tokenizer.encode(text, 512);
+  EXPECT_GT(start.size(), 512U);
+  EXPECT_LT(start.size(), whole.size() / 4);
+  EXPECT_TRUE(std::equal(start.begin(), start.end() - 1, whole.begin()));
 }
 
 TEST(T5Batches, HoldOutATenthButNeverTheOnlyPair) {

@@ -199,6 +199,9 @@ TEST_F(TextPairs, FilesWithoutPairsAndBeyondTheLimitsAreRefused) {
   EXPECT_TRUE(refused("PK\x03\x04xl", {"workbook"}));
   EXPECT_TRUE(refused("{\"a\": " + std::string(100000, '['), {"32 levels"}));
   EXPECT_TRUE(refused("a,b" + std::string(20000, ',') + "c", {"16384 columns"}));
+  EXPECT_TRUE(refused("a\tb" + std::string(20000, '\t') + "c", {"16384 columns"}));
+  EXPECT_TRUE(refused(R"({"source": "a", "target": "b", "source": "c"})", {"line 1", "source", "twice"}));
+  EXPECT_EQ(read(R"({"source": "a", "target": "b", "id": 1, "id": 2})"), Pairs({{"a", "b"}}));
   EXPECT_TRUE(throws([&] { data::read_text_pairs(folder_ / "absent"); }, {"absent", "No such file"}));
   EXPECT_TRUE(throws([&] { data::read_text_pairs(folder_); }, {"directory"}));
   std::filesystem::resize_file(folder_ / "pairs.txt", (2ULL << 30) + 1);
