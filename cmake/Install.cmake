@@ -30,8 +30,7 @@ configure_file(cmake/lockstepConfig.cmake.in lockstepConfig.cmake @ONLY)
 write_basic_package_version_file(lockstepConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/lockstepConfig.cmake ${PROJECT_BINARY_DIR}/lockstepConfigVersion.cmake
               cmake/NvidiaLibrary.cmake DESTINATION ${package_dir})
-install(FILES README.md TYPE DOC)
-install(DIRECTORY docs TYPE DOC)
+include(${CMAKE_CURRENT_LIST_DIR}/InstallDocs.cmake)
 
 # The archive's name states what it needs.
 set(needs ${CMAKE_SYSTEM_PROCESSOR})

@@ -23,7 +23,8 @@ foreach(name IN ITEMS readme gpt)
   target_compile_options(docs_${name} PRIVATE -O0)
 endforeach()
 
-foreach(case IN ITEMS readme_learns gpt_learns_and_resumes_on_two_ranks quotes_the_source_as_it_is links_lead_somewhere)
+foreach(case IN ITEMS readme_learns gpt_learns_and_resumes_on_two_ranks quotes_the_source_as_it_is links_lead_somewhere
+                      installed_links_lead_somewhere)
   add_test(NAME docs.${case}
            COMMAND bash ${CMAKE_CURRENT_LIST_DIR}/docs_test.sh $<TARGET_FILE_DIR:docs_gpt> ${case})
   set_tests_properties(docs.${case} PROPERTIES TIMEOUT 300)

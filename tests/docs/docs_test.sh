@@ -42,9 +42,10 @@ anchors_of() {
   sed -nE 's/^#+ //p' "$1" | tr '[:upper:]' '[:lower:]' | tr -cd 'a-z0-9_ \n-' | tr ' ' -
 }
 
-links_lead_somewhere() {
+# check_links FOLDER: that of the README.
+check_links() {
   local page link target
-  for page in "$root"/README.md "$root"/docs/*.md; do
+  for page in "$1"/README.md "$1"/docs/*.md; do
     while read -r link; do
       target=$(dirname "$page")/${link%%#*}
       [[ $link != \#* ]] || target=$page
@@ -52,6 +53,14 @@ links_lead_somewhere() {
       [[ $link != *\#* ]] || grep -qxF "${link#*#}" <(anchors_of "$target") || fail "$page links to $link, which is no heading"
     done < <(grep -oP '\]\(\K[^) :]+(?=\))' "$page")
   done
+}
+
+links_lead_somewhere() { check_links "$root"; }
+
+installed_links_lead_somewhere() {
+  cmake --install "$bin/.." --prefix installed >/dev/null
+  check_links installed/share/doc/lockstep
+  grep -qF '(../../../../include/lockstep/core/tensor.h)' installed/share/doc/lockstep/docs/api.md || fail "the headers are not linked"
 }
 
 "$2"
