@@ -11,6 +11,7 @@
 #include <lockstep/training/accelerator/all_ranks.h>
 #include <lockstep/training/accelerator/random_stream.h>
 #include <lockstep/training/accelerator/stop_signals.h>
+#include <lockstep/training/saves/save_folder.h>
 #include <lockstep/training/saves/save_state.h>
 #include <lockstep/training/tracking/log_queue.h>
 
@@ -129,6 +130,7 @@ class AcceleratorImpl {
   std::vector<dist::DataParallel> replicas;
   AccumulationWindow window;
   Prepared prepared;
+  SaveFolders save_folders;
   LogQueue logs;
   std::optional<StopSignals> signals;
   int64_t steps = 0;
@@ -378,6 +380,7 @@ void Accelerator::log_config(const Config& config) { impl_->logs.log_config(conf
 
 void Accelerator::end_training() {
   kernels::refuse_in_capture("end_training");
+  impl_->save_folders.unlock();
   run_on_all_ranks(group(), "end_training", [&] {
     impl_->logs.flush();
     // A GPU's last steps have not been checked for errors yet.
@@ -394,13 +397,13 @@ std::filesystem::path Accelerator::save_state(const std::filesystem::path& folde
     if (options.keep < 1) fail("save_state: keep must be at least 1, got ", options.keep);
     impl_->window.check_empty("save_state");
   });
-  return save_run(impl_->run(), folder, options.keep);
+  return save_run(impl_->run(), impl_->save_folders, folder, options.keep);
 }
 
 void Accelerator::load_state(const std::filesystem::path& folder) {
   kernels::refuse_in_capture("load_state");
   ++impl_->revision;
-  load_run(impl_->run(), folder);
+  load_run(impl_->run(), impl_->save_folders, folder);
   impl_->end_window({});
 }
 

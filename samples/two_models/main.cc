@@ -7,6 +7,7 @@
 
 #include "common/fashion.h"
 #include "common/flags.h"
+#include "common/outputs.h"
 
 using namespace lockstep;
 
@@ -65,7 +66,11 @@ int train(const Settings& settings) {
   accelerator.prepare("loader", loader);
   accelerator.prepare("log", log);
   const std::filesystem::path checkpoints = settings.out / "checkpoints";
-  if (settings.resume && accelerator.has_state(checkpoints)) accelerator.load_state(checkpoints);
+  if (settings.resume && accelerator.has_state(checkpoints)) {
+    accelerator.load_state(checkpoints);
+  } else if (accelerator.is_main_process()) {
+    samples::keep_earlier_outputs(settings.out, {"final.safetensors"});
+  }
   if (accelerator.steps() > settings.steps)
     throw Error("the saved run is already at step " + std::to_string(accelerator.steps()) +
                 "; raise --steps");

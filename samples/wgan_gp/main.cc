@@ -6,6 +6,7 @@
 
 #include "common/fashion.h"
 #include "common/flags.h"
+#include "common/outputs.h"
 #include "wgan.h"
 
 using namespace lockstep;
@@ -56,7 +57,11 @@ int train(const Settings& settings) {
   accelerator.prepare("lines", lines);
   accelerator.prepare("board", board);
   const std::filesystem::path checkpoints = settings.out / "checkpoints";
-  if (settings.resume && accelerator.has_state(checkpoints)) accelerator.load_state(checkpoints);
+  if (settings.resume && accelerator.has_state(checkpoints)) {
+    accelerator.load_state(checkpoints);
+  } else if (is_main) {
+    samples::keep_earlier_outputs(settings.out, {"generator.safetensors", "samples.png"});
+  }
 
   if (is_main) {
     std::cout << "Training on " << images.size(0) << " images, on " << accelerator.device() << " in "

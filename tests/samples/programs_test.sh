@@ -195,6 +195,23 @@ shares_an_optimizer_with_the_same_result() {
   expect_only_error "already at step 3" --device cpu --data few --out two --resume --steps 2
 }
 
+keeps_an_earlier_run() {
+  write_fashion few
+  "$program" --data few --steps 3 --out out
+  cp -r out first
+  "$program" --data few --steps 2 --out out 2>log
+  grep -q "moved the saves .*previous-1" log || fail "it did not say where the saves went"
+  diff -r first/checkpoints out/checkpoints/previous-1 || fail "the first run's saves are not whole"
+  cmp first/final.safetensors out/previous-1/final.safetensors || fail "the first run's weights are gone"
+}
+
+writes_valid_files_with_its_streams_closed() {
+  write_fashion few
+  "$program" --data few --steps 3 --out open
+  "$program" --data few --steps 3 --out closed <&- >&- 2>&-
+  cmp {open,closed}/metrics.jsonl || fail "what was printed went into the log"
+}
+
 names_wrong_labels() {
   write_fashion few
   cp $fashion/t10k-labels-idx1-ubyte.gz few/train-labels-idx1-ubyte

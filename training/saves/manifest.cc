@@ -1,3 +1,5 @@
+#include <sys/stat.h>
+
 #include <lockstep/core/io/atomic_file.h>
 #include <lockstep/core/io/json_screen.h>
 #include <lockstep/training/accelerator/prepared.h>
@@ -133,6 +135,20 @@ void verify(const std::filesystem::path& file, const FileDigest& expected) {
   FileDigest digest;
   read_or_throw(file, size, [&](const char* bytes, size_t count) { digest.add(bytes, count); });
   if (digest.crc32 != expected.crc32) throw DamagedSave(file, "does not match its checksum");
+}
+
+void verify_save(const std::filesystem::path& save, std::optional<FileTime> known_intact) {
+  constexpr std::chrono::milliseconds kCoarsestStamp{20};
+  for (const auto& [name, digest] : read_manifest(save).files) {
+    const std::filesystem::path file = save / (name + kExtension);
+    struct stat status = {};
+    if (known_intact && stat(file.c_str(), &status) == 0 && std::cmp_equal(status.st_size, digest.bytes)) {
+      const auto changed =
+          std::chrono::seconds(status.st_ctim.tv_sec) + std::chrono::nanoseconds(status.st_ctim.tv_nsec);
+      if (changed + kCoarsestStamp < known_intact->time_since_epoch()) continue;
+    }
+    verify(file, digest);
+  }
 }
 
 }  // namespace lockstep::detail

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <chrono>
 #include <map>
+#include <optional>
 #include <set>
 
 #include <lockstep/core/io/files.h>
@@ -38,5 +40,10 @@ Manifest read_manifest(const std::filesystem::path& save);
 
 /// Throws `DamagedSave` unless `file` is what it was when it was written.
 void verify(const std::filesystem::path& file, const FileDigest& expected);
+
+using FileTime = std::chrono::system_clock::time_point;
+
+/// The same for a whole save. A file that has not changed since the save was `known_intact` is not read.
+void verify_save(const std::filesystem::path& save, std::optional<FileTime> known_intact);
 
 }  // namespace lockstep::detail

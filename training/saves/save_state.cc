@@ -79,14 +79,15 @@ std::vector<fs::path> agree_on_saves(const char* op, const dist::ProcessGroup& g
 
 }  // namespace
 
-fs::path save_run(const RunState& run, const fs::path& folder, int64_t keep) {
+fs::path save_run(const RunState& run, SaveFolders& folders, const fs::path& folder, int64_t keep) {
   const auto modes = plain_modes();
   const bool is_first = run.group.rank() == 0;
   Snapshot snapshot;
   run_on_all_ranks(run.group, concat("save_state at step ", run.steps, " of ", describe(run.prepared)),
                    [&] { snapshot = take_snapshot(run); });
   const std::string name = gather_from_all_ranks(run.group, "save_state", [&] {
-                             return is_first ? begin_save(folder) : "";
+                             if (is_first && folder.empty()) fail("save_state: the folder's name is empty");
+                             return is_first ? folders[folder].begin_save() : "";
                            }).front();
   const fs::path draft = draft_path(folder, name);
   try {
@@ -97,8 +98,8 @@ fs::path save_run(const RunState& run, const fs::path& folder, int64_t keep) {
     run_on_all_ranks(run.group, "save_state", [&] {
       if (!is_first) return;
       write_manifest(snapshot.manifest, draft);
-      publish_save(folder, name);
-      prune_saves(folder, keep);
+      folders[folder].publish(name);
+      folders[folder].prune(keep);
     });
   } catch (...) {
     if (is_first) discard_draft(folder, name);
@@ -107,13 +108,14 @@ fs::path save_run(const RunState& run, const fs::path& folder, int64_t keep) {
   return folder / name;
 }
 
-void load_run(const RunState& run, const fs::path& folder) {
+void load_run(const RunState& run, SaveFolders& folders, const fs::path& folder) {
   const auto modes = plain_modes();
   const std::vector<fs::path> saves = agree_on_saves("load_state", run.group, folder, true);
   if (saves.empty())
     fail("load_state: there is no save in '", folder.string(), "'; has_state() tells whether there is one");
 
   std::string all_damage;
+  std::vector<std::string> damaged;
   for (size_t i = 0; i < saves.size(); ++i) {
     Snapshot snapshot;
     const std::vector<std::string> reports =
@@ -126,7 +128,16 @@ void load_run(const RunState& run, const fs::path& folder) {
           }
         });
     const auto damage = std::ranges::find_if_not(reports, &std::string::empty);
-    if (damage == reports.end()) return restore(run, std::move(snapshot), saves[i]);
+    // A path that ends in a slash, or in a link, has the save's own name only once it is resolved.
+    std::error_code ignored;
+    const fs::path save = saves[i] == folder ? canonical(folder, ignored) : saves[i];
+    if (damage == reports.end()) {
+      const uint32_t checksum = snapshot.manifest.crc32;
+      restore(run, std::move(snapshot), saves[i]);
+      if (run.group.rank() == 0) folders[save.parent_path()].note_load(save.filename(), checksum, damaged);
+      return;
+    }
+    damaged.push_back(save.filename());
     all_damage += (all_damage.empty() ? "" : "; ") + *damage;
     if (run.group.rank() == 0 && i + 1 < saves.size())
       std::cerr << concat("lockstep: ", *damage, "; trying '", saves[i + 1].string(), "' instead\n");

@@ -12,12 +12,14 @@
 // A load changes nothing until every rank has verified its files. If rank 1 finds a wrong checksum in
 // save-000007, all ranks go on to save-000006.
 
+#include <lockstep/training/saves/save_folder.h>
 #include <lockstep/training/saves/snapshot.h>
 
 namespace lockstep::detail {
 
-std::filesystem::path save_run(const RunState& run, const std::filesystem::path& folder, int64_t keep);
-void load_run(const RunState& run, const std::filesystem::path& folder);
+std::filesystem::path save_run(const RunState& run, SaveFolders& folders, const std::filesystem::path& folder,
+                               int64_t keep);
+void load_run(const RunState& run, SaveFolders& folders, const std::filesystem::path& folder);
 bool has_save(const dist::ProcessGroup& group, const std::filesystem::path& folder);
 
 }  // namespace lockstep::detail

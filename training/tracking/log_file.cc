@@ -6,6 +6,7 @@
 #include <sys/file.h>
 
 #include <lockstep/core/creation.h>
+#include <lockstep/core/io/previous.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/training/tracking/log_file.h>
 
@@ -15,30 +16,10 @@ namespace fs = std::filesystem;
 
 namespace {
 
-constexpr std::string_view kAside = "previous-";
-
 bool starts_with_digest(const fs::path& file, FileDigest expected) {
   FileDigest digest;
   const auto add = [&](const char* bytes, size_t size) { digest.add(bytes, size); };
   return read_in_pieces(file, expected.bytes, add) == nullptr && digest.crc32 == expected.crc32;
-}
-
-fs::path aside(const fs::path& folder, int64_t number) {
-  return folder / (std::string(kAside) + std::to_string(number));
-}
-
-/// The N of each `previous-N`, largest first.
-std::vector<int> aside_numbers(const fs::path& folder) {
-  std::vector<int> numbers;
-  std::error_code ignored;
-  for (const std::string& name : list_folder(folder, ignored)) {
-    if (!name.starts_with(kAside)) continue;
-    int number = 0;
-    std::from_chars(name.data() + kAside.size(), name.data() + name.size(), number);
-    if (number > 0 && folder / name == aside(folder, number)) numbers.push_back(number);
-  }
-  std::ranges::sort(numbers, std::greater());
-  return numbers;
 }
 
 }  // namespace
@@ -114,8 +95,7 @@ bool LogFile::load_state_dict(const StateDict& state) {
   if (log.empty()) {
     std::cerr << concat(format_.op, ": the log in '", folder_.string(),
                         "' is missing, shorter than when the state was saved, or another run's; starting a "
-                        "new one, and keeping any old one in ",
-                        kAside, "N\n");
+                        "new one, and keeping any old one in previous-N\n");
     return false;
   }
   resume(log, saved);
@@ -128,15 +108,15 @@ void LogFile::resume(const fs::path& log, FileDigest saved) {
   if (path != log) {
     move_aside();
     if (format_.attachments != nullptr && is_present(source / format_.attachments))
-      move(source / format_.attachments, folder_ / format_.attachments);
-    move(log, path);
+      move_file(format_.op, source / format_.attachments, folder_ / format_.attachments);
+    move_file(format_.op, log, path);
     rmdir(source.c_str());  // only if that was all it held
   }
   FileDescriptor file = open_locked(path, 0);
   if (const auto end = static_cast<off_t>(saved.bytes); lseek(file.get(), 0, SEEK_END) != end) {
     if (ftruncate(file.get(), end) != 0) check(last_error(), path);
     const fs::path renamed = folder_ / format_.name(path.filename());
-    if (!is_present(renamed)) move(std::exchange(path, renamed), renamed);
+    if (!is_present(renamed)) move_file(format_.op, std::exchange(path, renamed), renamed);
   }
   path_ = path;
   file_ = std::move(file);
@@ -154,8 +134,8 @@ std::vector<fs::path> LogFile::logs_in(const fs::path& folder) const {
 
 // The log has been moved aside if another run came between, or if this one logged before it loaded.
 fs::path LogFile::find(FileDigest saved) const {
-  std::vector<fs::path> folders{folder_};
-  for (const int number : aside_numbers(folder_)) folders.push_back(aside(folder_, number));
+  std::vector<fs::path> folders = previous_folders(folder_);
+  folders.insert(folders.begin(), folder_);
   for (const fs::path& folder : folders) {
     for (const fs::path& log : logs_in(folder)) {
       if (starts_with_digest(log, saved)) return log;
@@ -165,35 +145,14 @@ fs::path LogFile::find(FileDigest saved) const {
 }
 
 void LogFile::move_aside() const {
-  std::vector<fs::path> paths = logs_in(folder_);
-  for (const fs::path& log : paths) {
-    if (access(log.c_str(), W_OK) == 0) open_locked(log, 0);
-  }
+  std::vector<std::string> names;
   if (format_.attachments != nullptr && is_present(folder_ / format_.attachments))
-    paths.insert(paths.begin(), folder_ / format_.attachments);
-  if (paths.empty()) return;
-
-  // Counting only this kind of log keeps together those of trackers that share the folder.
-  const std::vector<int> numbers = aside_numbers(folder_);
-  const auto last = std::ranges::find_if(numbers, [&](int n) { return !logs_in(aside(folder_, n)).empty(); });
-  int64_t number = last == numbers.end() ? 1 : int64_t{*last} + 1;
-  const auto is_taken = [&](const fs::path& path) {
-    return is_present(aside(folder_, number) / path.filename());
-  };
-  while (std::ranges::any_of(paths, is_taken)) ++number;
-
-  const fs::path target = aside(folder_, number);
-  std::error_code error;
-  create_directory(target, error);
-  check(error, target);
-  for (const fs::path& path : paths) move(path, target / path.filename());
-}
-
-void LogFile::move(const fs::path& from, const fs::path& to) const {
-  std::error_code error;
-  rename(from, to, error);
-  if (error)
-    fail(format_.op, ": cannot move '", from.string(), "' to '", to.string(), "': ", error.message());
+    names.emplace_back(format_.attachments);
+  for (const fs::path& log : logs_in(folder_)) {
+    if (access(log.c_str(), W_OK) == 0) open_locked(log, 0);
+    names.push_back(log.filename());
+  }
+  if (!names.empty()) move_to_previous(format_.op, folder_, names, format_.is_log);
 }
 
 FileDescriptor LogFile::open_locked(const fs::path& path, int flags) const {

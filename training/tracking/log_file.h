@@ -55,7 +55,6 @@ class LogFile {
   std::vector<std::filesystem::path> logs_in(const std::filesystem::path& folder) const;
   std::filesystem::path find(FileDigest saved) const;
   void move_aside() const;
-  void move(const std::filesystem::path& from, const std::filesystem::path& to) const;
   FileDescriptor open_locked(const std::filesystem::path& path, int flags) const;
   void check(const std::error_code& error, const std::filesystem::path& path) const;
 
