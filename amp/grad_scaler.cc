@@ -5,6 +5,7 @@
 #include <lockstep/core/autograd/replay_hooks.h>
 #include <lockstep/core/creation.h>
 #include <lockstep/core/elementwise.h>
+#include <lockstep/core/ops/loading.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/kernels/calls/update.h>
 #include <lockstep/kernels/runtime/capture.h>
@@ -29,13 +30,12 @@ Tensor root_of(const Tensor& scale) {
   return pow(2, floor(log(scale.to(DType::F64)) / (2 * std::numbers::ln2) + kRoundingSlack)).to(DType::F32);
 }
 
-/// No step sees the results of a plain `grad`, so nothing else would bring the scale down to fit them.
-void halve_on_overflow(const Tensor& scale, const std::vector<Tensor>& results) {
+Tensor all_finite(const std::vector<Tensor>& results) {
   Tensor finite = tensor(true);
   for (const Tensor& result : results) {
     if (result.defined()) finite = finite & isfinite(result).all();
   }
-  scale.copy_(where(finite, scale, maximum(scale / 2, kernels::ScaleUpdate::kSmallest)));
+  return finite;
 }
 
 }  // namespace
@@ -45,10 +45,8 @@ GradScaler::GradScaler(const GradScalerOptions& options) {
   if (options.growth_interval < 1)
     detail::fail("GradScaler: growth_interval must be at least 1, got ", options.growth_interval);
   if (!options.enabled) return;
-  state_ = std::make_shared<detail::LossScale>();
-  state_->scale = tensor(options.init_scale);
-  state_->counters = zeros(sizeof(kernels::ScaleCounters) / sizeof(int64_t), {.dtype = DType::I64});
-  state_->growth_interval = options.growth_interval;
+  state_ = std::make_shared<detail::LossScale>(options.init_scale, options.growth_interval);
+  detail::latest_loss_scale = state_;
 }
 
 void GradScaler::backward(const Tensor& loss, const BackwardOptions& options) {
@@ -60,20 +58,22 @@ std::vector<Tensor> GradScaler::grad(const Tensor& output, const std::vector<Ten
   if (!state_) return detail::run_grad(output, inputs, options, ones({}, {.device = output.device()}));
   detail::note_scale(*state_);
   state_->move_to(output.device());
-  if (options.create_graph) return detail::run_grad(output, inputs, options, root_of(state_->scale));
-  std::vector<Tensor> results = detail::run_grad(output, inputs, options, state_->scale);
-  halve_on_overflow(state_->scale, results);
+  if (options.create_graph) return detail::run_grad(output, inputs, options, root_of(state_->own.scale));
+  std::vector<Tensor> results = detail::run_grad(output, inputs, options, state_->own.scale);
+  // No step sees these results, so nothing else would bring the scale down to fit them.
+  state_->halve_unless(all_finite(results));
   return results;
 }
 
 double GradScaler::get_scale() const {
   kernels::refuse_read_in_capture("get_scale");
-  return state_ ? state_->scale.item() : 1;
+  return state_ ? state_->shown().scale.item() : 1;
 }
 
 StateDict GradScaler::state_dict() const {
   if (!state_) return {};
-  return {{"scale", state_->scale.clone()}, {"counters", state_->counters.clone()}};
+  const auto [scale, counters] = state_->shown().clone();
+  return {{"scale", scale}, {"counters", counters}};
 }
 
 void GradScaler::load_state_dict(const StateDict& state) {
@@ -81,12 +81,14 @@ void GradScaler::load_state_dict(const StateDict& state) {
   detail::check_names(op, state, state_dict());
   if (!state_) return;
   const Tensor& scale = state.at("scale");
-  const Tensor counters = state.at("counters").detach();
-  detail::check_shape(op, "scale", scale, {});
-  detail::check_shape(op, "counters", counters, state_->counters.shape());
+  const Tensor& counters = state.at("counters");
+  detail::check_loadable(op, "scale", scale, {}, DType::F32);
+  detail::check_loadable(op, "counters", counters, state_->own.counters.shape(), DType::I64);
   check_scale(op, "scale", scale.item());
-  state_->scale.fill_(scale.item());
-  state_->counters.copy_(counters);
+  state_->own.scale.fill_(scale.item());
+  state_->own.counters.copy_(counters.detach());
+  state_->agreed.reset();
+  state_->needs_agreement = true;
 }
 
 }  // namespace lockstep::amp

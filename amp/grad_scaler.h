@@ -35,7 +35,8 @@ class GradScaler {
 
   /// Like `lockstep::grad`, but protected from underflow. The results are true, and fp32 or wider.
   /// Like any scaled pass it can overflow; the results are then not finite, and the scale is halved
-  /// (with `create_graph`, by the step that they spoil).
+  /// (with `create_graph`, by the step that they spoil). On several ranks it is not collective: this rank's
+  /// next passes use the lower scale, and all ranks take it at their next sync backward or step.
   std::vector<Tensor> grad(const Tensor& output, const std::vector<Tensor>& inputs,
                            const GradOptions& options = {});
   Tensor grad(const Tensor& output, const Tensor& input, const GradOptions& options = {}) {

@@ -46,6 +46,10 @@ struct BackwardContext {
   std::vector<Tensor> inputs = {};
   Tensor output = {};
   std::vector<bool> needs_input_grad = {};
+  /// What `grad_output` is the true gradient times, as an f32 scalar: 1 unless the pass is a `GradScaler`'s.
+  /// The results must keep that factor, which a backward that is linear in `grad_output` does without looking
+  /// here.
+  Tensor loss_scale = {};
 };
 
 /// An op with its own gradient. `forward` runs at once, unrecorded. `backward` returns one gradient per

@@ -38,7 +38,7 @@ Tensor pow(const TensorOrScalar& base, const TensorOrScalar& exponent);
 /// NaN wins. Equal values share the gradient.
 Tensor maximum(const TensorOrScalar& a, const TensorOrScalar& b);
 Tensor minimum(const TensorOrScalar& a, const TensorOrScalar& b);
-/// `a` where the bool `condition` holds, else `b`.
+/// `a` where the bool `condition` holds, else `b`. A finite number stays finite, as in `masked_fill`.
 Tensor where(const Tensor& condition, const TensorOrScalar& a, const TensorOrScalar& b);
 /// Either bound may be `{}`.
 Tensor clamp(const Tensor& x, const TensorOrScalar& min, const TensorOrScalar& max = {});

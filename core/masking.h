@@ -5,6 +5,7 @@
 namespace lockstep {
 
 /// `x` with `value` wherever the bool `mask` holds. The mask broadcasts to `x`, whose dtype the result keeps.
+/// A finite value stays finite: -1e9 becomes -65504 in f16.
 Tensor masked_fill(const Tensor& x, const Tensor& mask, const TensorOrScalar& value);
 
 /// The matrices in the last two dimensions, with zeros above their `diagonal`, which is 0 for the main one

@@ -4,6 +4,7 @@
 #include <iosfwd>
 #include <map>
 #include <memory>
+#include <new>
 #include <optional>
 #include <string>
 #include <type_traits>
@@ -84,7 +85,12 @@ class Tensor {
   /// All elements in row-major order, converted to T.
   template <class T>
   std::vector<T> to_vector() const {
-    std::vector<detail::HostElement<T>> values(static_cast<size_t>(numel()));
+    std::vector<detail::HostElement<T>> values;
+    try {
+      values.resize(static_cast<size_t>(numel()));
+    } catch (const std::bad_alloc&) {
+      refuse_host_copy();
+    }
     read("to_vector", values.data(), detail::kDTypeOf<T>, numel());
     if constexpr (std::is_same_v<T, detail::HostElement<T>>) {
       return values;
@@ -196,6 +202,7 @@ class Tensor {
 
  private:
   [[noreturn]] static void refuse_undefined();
+  [[noreturn]] void refuse_host_copy() const;
   void read(const char* op, void* destination, DType as, int64_t count) const;
 
   std::shared_ptr<detail::TensorImpl> impl_;

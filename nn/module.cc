@@ -1,11 +1,15 @@
 #include <algorithm>
+#include <iostream>
 #include <unordered_set>
 
 #include <lockstep/core/autograd/leaf.h>
 #include <lockstep/core/autograd/replay_hooks.h>
 #include <lockstep/core/capture/captured_step.h>
+#include <lockstep/core/elementwise.h>
 #include <lockstep/core/ops/in_place.h>
+#include <lockstep/core/ops/loading.h>
 #include <lockstep/core/tensor/checks.h>
+#include <lockstep/core/tensor/tensor_impl.h>
 #include <lockstep/nn/module.h>
 
 std::map<std::string, bool*> lockstep::detail::frozen_flags(nn::Module& module) {
@@ -23,6 +27,14 @@ using detail::Leaf;
 using detail::leaf_of;
 
 namespace {
+
+/// Whether loading either of them would leave the same values in `destination`.
+bool load_alike(const Tensor& a, const Tensor& b, const Tensor& destination) {
+  if (detail::identity_of(a) == detail::identity_of(b)) return true;
+  const Tensor first = a.to(destination.dtype());
+  const Tensor second = b.to(destination.dtype()).to(a.device());
+  return ((first == second) | (isnan(first) & isnan(second))).all().item<bool>();
+}
 
 class ModeHook final : public detail::ReplayHook {
  public:
@@ -46,8 +58,7 @@ class ModeHook final : public detail::ReplayHook {
 void Module::claim(const std::string& name) const {
   if (name.empty() || name.find('.') != std::string::npos)
     fail("Module: a name cannot be empty or contain a dot, got '", name, "'");
-  if (std::ranges::any_of(entries_, [&](const Entry& entry) { return entry.name == name; }) ||
-      std::ranges::any_of(children_, [&](const auto& child) { return child.first == name; })) {
+  if (by_name_.contains(name)) {
     fail("Module: the name '", name,
          "' is used twice; each part needs its own, since it is its checkpoint key");
   }
@@ -62,24 +73,42 @@ Tensor& Module::parameter(const std::string& name, const Tensor& value) {
     value.requires_grad_();
   }
   if (value.defined() && value.name().empty()) leaf_of(value)->name = name;
-  return entries_.emplace_back(Entry{name, value, true}).tensor;
+  by_name_[name].first = &entries_.emplace_back(Entry{name, value, true});
+  return entries_.back().tensor;
 }
 
 Tensor& Module::buffer(const std::string& name, const Tensor& value) {
   claim(name);
-  return entries_.emplace_back(Entry{name, value, false}).tensor;
+  by_name_[name].first = &entries_.emplace_back(Entry{name, value, false});
+  return entries_.back().tensor;
+}
+
+/// Follows the parameter's name, so that the time does not depend on the module's size. The name may also
+/// start with those of modules above this one.
+bool Module::holds(const Tensor& parameter) const {
+  const std::string path = parameter.name() + '.';
+  for (size_t start = 0; start < path.size(); start = path.find('.', start) + 1) {
+    const Module* module = this;
+    for (size_t at = start; module != nullptr && at < path.size(); at = path.find('.', at) + 1) {
+      const auto part = module->by_name_.find(path.substr(at, path.find('.', at) - at));
+      if (part == module->by_name_.end()) break;
+      if (part->second.first != nullptr && part->second.first->tensor.is_same(parameter)) return true;
+      module = part->second.second;
+    }
+  }
+  return false;
 }
 
 Module& Module::adopt(const std::string& name, std::unique_ptr<Module> module) {
   claim(name);
   // A tied parameter keeps the name that its first owner gave it.
-  std::unordered_set<const Leaf*> owned;
-  visit([&](const std::string& /*path*/, const Entry& entry) { owned.insert(leaf_of(entry.tensor)); });
+  std::unordered_set<const Leaf*> seen;
   module->visit([&](const std::string& path, const Entry& entry) {
     Leaf* leaf = leaf_of(entry.tensor);
-    if (entry.trainable && owned.insert(leaf).second) leaf->name = name + "." + path;
+    if (entry.trainable && seen.insert(leaf).second && !holds(entry.tensor)) leaf->name = name + "." + path;
   });
   if (frozen_) module->freeze();
+  by_name_[name].second = module.get();
   return *children_.emplace_back(name, std::move(module)).second;
 }
 
@@ -123,7 +152,7 @@ StateDict Module::state_dict() const {
   return state;
 }
 
-void Module::load_state_dict(const StateDict& state, const LoadOptions& options) {
+IncompatibleKeys Module::load_state_dict(const StateDict& state, const LoadOptions& options) {
   const char* op = "load_state_dict";
   const StateDict own = state_dict();
   if (options.strict) detail::check_names(op, state, own);
@@ -132,16 +161,32 @@ void Module::load_state_dict(const StateDict& state, const LoadOptions& options)
 
   const auto modes = detail::plain_modes();
   std::vector<std::pair<Tensor, Tensor>> copies;
+  std::map<detail::TensorIdentity, std::string> first_names;
   for (const auto& [name, tensor] : own) {
     const auto given = state.find(name);
     if (given == state.end()) continue;
     const Tensor& source = given->second;
-    if (!source.defined()) fail(op, ": ", name, " is an undefined tensor");
-    detail::check_shape(op, name.c_str(), source, tensor.shape());
+    detail::check_loadable(op, name, source, tensor.shape(), tensor.dtype());
     detail::check_writable(op, tensor);
-    copies.emplace_back(tensor, overwritten.contains(source.impl().storage.get()) ? source.clone() : source);
+    const auto [first, is_first] = first_names.emplace(detail::identity_of(tensor), name);
+    if (is_first) {
+      copies.emplace_back(tensor,
+                          overwritten.contains(source.impl().storage.get()) ? source.clone() : source);
+    } else if (!load_alike(state.at(first->second), source, tensor)) {
+      fail(op, ": ", first->second, " and ", name,
+           " are tied here, but the state has different values for them; "
+           "untie them, or erase one and pass {.strict = false}");
+    }
   }
   for (const auto& [destination, source] : copies) destination.copy_(source);
+
+  IncompatibleKeys keys{detail::names_only_in(own, state), detail::names_only_in(state, own)};
+  if (copies.empty() && !own.empty()) {
+    std::cerr << detail::concat("lockstep: ", op, " loaded nothing: no name matches. The module has '",
+                                own.begin()->first, "', and the state ",
+                                state.empty() ? "is empty" : "has '" + state.begin()->first + "'", '\n');
+  }
+  return keys;
 }
 
 void Module::note_mode() const {
@@ -200,7 +245,7 @@ void Module::to(DType dtype) {
 }
 
 void Module::zero_grad() {
-  for (const Tensor& parameter : parameters()) leaf_of(parameter)->clear_grad();
+  for (const Tensor& parameter : parameters()) leaf_of(parameter)->zero_grad();
 }
 
 }  // namespace lockstep::nn

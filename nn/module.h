@@ -23,6 +23,12 @@ struct LoadOptions {
   bool strict = true;
 };
 
+/// What a load that is not strict has left out, in sorted order.
+struct IncompatibleKeys {
+  std::vector<std::string> missing_keys = {};     ///< the module's, whose values stay as they were
+  std::vector<std::string> unexpected_keys = {};  ///< the state's, which were not used
+};
+
 /// A tree of layers. Derive from it, declare each part once, and add an `operator()`:
 ///
 ///     struct Net : nn::Module {
@@ -40,14 +46,18 @@ class Module {
   Module& operator=(Module&&) = delete;
   virtual ~Module() = default;
 
-  /// Every parameter once, frozen ones too, in the order of declaration. Each knows its `name()`.
+  /// Every parameter once, frozen ones too: a module's own, and then those of each child, both in the order
+  /// of declaration. Each knows its `name()`.
   std::vector<Tensor> parameters() const;
-  /// Every buffer once, in the order of declaration.
+  /// Every buffer once, in the same order.
   std::vector<Tensor> buffers() const;
-  /// Parameters and buffers under PyTorch's names, detached but sharing their data.
+  /// Parameters and buffers under PyTorch's names, detached but sharing their data. So training changes them
+  /// too: `clone()` each to keep today's values.
   StateDict state_dict() const;
-  /// Copies values in. On an error nothing has been changed.
-  void load_state_dict(const StateDict& state, const LoadOptions& options = {});
+  /// Copies values in. It is an error if a dtype cannot hold one, or if tied tensors are given different
+  /// ones. If no name matches, a load that is not strict says so on stderr. On an error nothing has been
+  /// changed.
+  IncompatibleKeys load_state_dict(const StateDict& state, const LoadOptions& options = {});
 
   void train(bool mode = true);
   void eval() { train(false); }
@@ -88,6 +98,7 @@ class Module {
 
   Module& adopt(const std::string& name, std::unique_ptr<Module> module);
   void claim(const std::string& name) const;
+  bool holds(const Tensor& parameter) const;
   void visit(const Visitor& visitor, const std::string& prefix = "") const;
   void set_frozen(bool frozen);
   /// Before the mode is read or changed, for a `CudaGraph` that is being captured.
@@ -95,6 +106,7 @@ class Module {
 
   std::list<Entry> entries_;
   std::vector<std::pair<std::string, std::unique_ptr<Module>>> children_;
+  std::map<std::string, std::pair<const Entry*, const Module*>> by_name_;  ///< one of each pair is null
   bool training_ = true;
   bool frozen_ = false;
   detail::HookOwner hook_owner_;

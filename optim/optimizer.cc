@@ -1,8 +1,11 @@
 #include <algorithm>
+#include <iostream>
 
+#include <lockstep/core/tensor/checks.h>
 #include <lockstep/kernels/calls/settle.h>
 #include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/optim/step/optimizer_impl.h>
+#include <lockstep/optim/step/state_names.h>
 
 lockstep::detail::OptimizerImpl& lockstep::detail::impl_of(const optim::Optimizer& optimizer) {
   return optimizer.impl();
@@ -57,8 +60,15 @@ int64_t Optimizer::skipped_steps() const { return impl().read_status("skipped_st
 StateDict Optimizer::state_dict() const {
   StateDict state = impl().shared_state();
   for (auto& [key, value] : state) value = value.clone();
+  detail::add_names(state, impl());
   return state;
 }
-void Optimizer::load_state_dict(const StateDict& state) { impl().load_state_dict(state); }
+void Optimizer::load_state_dict(const StateDict& state) {
+  const std::vector<double> before = impl().rates();
+  impl().load_state_dict(detail::match_by_name(state, impl()));
+  if (const auto changes = detail::replaced_rates(before, impl()); !changes.empty())
+    std::cerr << "lockstep: load_state_dict overrode the optimizer's settings: " +
+                     detail::list_names(changes) + '\n';
+}
 
 }  // namespace lockstep::optim

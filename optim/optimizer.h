@@ -67,10 +67,12 @@ class Optimizer {
   int64_t applied_steps() const;
   int64_t skipped_steps() const;
   /// A copy of the state. For the i-th parameter: "i.step" and, once they exist, its moments under
-  /// PyTorch's names, such as "i.exp_avg". Also "applied_steps", "skipped_steps",
-  /// "consecutive_skips", and "lr" per group.
+  /// PyTorch's names, such as "i.exp_avg", and "i.name", "i.namesake" and "i.group", which identify it. Also
+  /// "applied_steps", "skipped_steps", "consecutive_skips", and "lr" per group.
   StateDict state_dict() const;
-  /// On an error nothing has been changed.
+  /// Matches parameters by name where both sides have names, and else by position. The state's learning rates
+  /// replace the optimizer's, and a line on stderr says so if they differ. On an error nothing has been
+  /// changed.
   void load_state_dict(const StateDict& state);
 
  protected:

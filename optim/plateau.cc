@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include <lockstep/core/creation.h>
+#include <lockstep/core/ops/loading.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/optim/plateau.h>
 #include <lockstep/optim/step/optimizer_impl.h>
@@ -99,20 +100,14 @@ bool ReduceLROnPlateau::cut_rates() {
 
 bool ReduceLROnPlateau::step(std::optional<double> metric) {
   const double value = agree_on(metric);
-  if (improves(value)) {
-    best_ = value;
-    bad_epochs_ = 0;
-  } else {
-    ++bad_epochs_;
-  }
-  if (cooldown_left_ > 0) {
-    --cooldown_left_;
-    bad_epochs_ = 0;
-  }
-  if (bad_epochs_ <= options_.patience) return false;
-  cooldown_left_ = options_.cooldown;
-  bad_epochs_ = 0;
-  return cut_rates();
+  const bool is_best = improves(value);
+  const int64_t bad_epochs = is_best || cooldown_left_ > 0 ? 0 : bad_epochs_ + 1;
+  const bool is_due = bad_epochs > options_.patience;
+  const bool cut = is_due && cut_rates();  // first, since the optimizer may refuse
+  if (is_best) best_ = value;
+  bad_epochs_ = is_due ? 0 : bad_epochs;
+  cooldown_left_ = is_due ? options_.cooldown : std::max<int64_t>(cooldown_left_ - 1, 0);
+  return cut;
 }
 
 StateDict ReduceLROnPlateau::state_dict() const {
@@ -124,10 +119,10 @@ StateDict ReduceLROnPlateau::state_dict() const {
 void ReduceLROnPlateau::load_state_dict(const StateDict& state) {
   const char* op = "load_state_dict";
   detail::check_names(op, state, state_dict());
-  for (const auto& [name, value] : state) detail::check_shape(op, name.c_str(), value, {});
+  detail::check_loadable(op, "best", state.at("best"), {}, DType::F64);
   const double best = state.at("best").item();
-  const auto bad_epochs = state.at("num_bad_epochs").item<int64_t>();
-  const auto cooldown_left = state.at("cooldown_counter").item<int64_t>();
+  const auto bad_epochs = detail::load_integer(op, "num_bad_epochs", state.at("num_bad_epochs"));
+  const auto cooldown_left = detail::load_integer(op, "cooldown_counter", state.at("cooldown_counter"));
   if (std::isnan(best) || bad_epochs < 0 || cooldown_left < 0) {
     fail(op, ": a plateau's best must be a number and its counts not negative, got ", best, ", ", bad_epochs,
          " and ", cooldown_left);

@@ -4,11 +4,13 @@
 #include <lockstep/core/capture/captured_step.h>
 #include <lockstep/core/joining.h>
 #include <lockstep/core/tensor/checks.h>
+#include <lockstep/data/loading/loader.h>
 #include <lockstep/dist/transport/group.h>
 #include <lockstep/optim/step/clip.h>
 #include <lockstep/optim/step/optimizer_impl.h>
 #include <lockstep/training/accelerator/accumulation_window.h>
 #include <lockstep/training/accelerator/all_ranks.h>
+#include <lockstep/training/accelerator/loader_positions.h>
 #include <lockstep/training/accelerator/random_stream.h>
 #include <lockstep/training/accelerator/stop_signals.h>
 #include <lockstep/training/saves/save_folder.h>
@@ -100,6 +102,16 @@ class AcceleratorImpl {
         "lack its state; call prepare(name, optimizer) first");
   }
 
+  /// Collective: refuses a step that would train on nothing, or on the wrong samples.
+  void check_step() const {
+    if (!reducer) return AccumulationWindow::check_differentiated(window.losses());
+    std::vector<std::string> all =
+        reducer->agree("the accelerator's step", window.losses() + positions.describe(prepared));
+    AccumulationWindow::check_differentiated(std::ranges::max(all).front());
+    for (std::string& text : all) text.erase(0, 1);
+    LoaderPositions::compare(all);
+  }
+
   /// Ends the window, and notes which optimizers that were not `stepped` lose gradients by it.
   void end_window(const std::vector<std::string>& stepped) {
     discarded.clear();
@@ -130,6 +142,7 @@ class AcceleratorImpl {
   std::vector<dist::DataParallel> replicas;
   AccumulationWindow window;
   Prepared prepared;
+  LoaderPositions positions;
   SaveFolders save_folders;
   LogQueue logs;
   std::optional<StopSignals> signals;
@@ -238,8 +251,14 @@ void Accelerator::prepare(const std::string& name, optim::Optimizer& optimizer) 
 
 void Accelerator::prepare(const std::string& name, data::DataLoader& loader) {
   check_new(impl_->prepared, name, &loader);
+  const uint64_t seed_before = seed_of(loader);
   if (impl_->data_seed) set_default_seed(loader, *impl_->data_seed);
-  loader.shard(group());
+  try {
+    loader.shard(group());
+  } catch (const Error&) {
+    set_default_seed(loader, seed_before);
+    throw;
+  }
   loader.to(device());
   impl_->add(name, &loader);
 }
@@ -309,7 +328,7 @@ optim::StepResult Accelerator::step(const std::vector<std::reference_wrapper<opt
     impls.push_back(&impl_of(optimizer));
   }
   impl_->window.check_full("step");
-  impl_->window.check_differentiated();
+  impl_->check_step();
 
   optim::StepResult result;
   try {
@@ -323,6 +342,7 @@ optim::StepResult Accelerator::step(const std::vector<std::reference_wrapper<opt
     throw;
   }
   impl_->end_window(names);
+  if (impl_->reducer) impl_->positions.note_step(impl_->prepared);
   ++impl_->steps;
   if (step_in_capture == nullptr) impl_->logs.count_step();
   return result;
@@ -330,6 +350,7 @@ optim::StepResult Accelerator::step(const std::vector<std::reference_wrapper<opt
 
 void Accelerator::zero_grad() {
   note_window("zero_grad", *impl_);
+  impl_->window.discard();
   impl_->end_window({});
 }
 
@@ -340,7 +361,7 @@ int64_t Accelerator::steps() const {
 
 Tensor Accelerator::loss_scale() const {
   const auto& state = state_of(impl_->scaler);
-  return state ? state->scale.clone() : tensor(1.0F);
+  return state ? state->shown().scale.clone() : tensor(1.0F);
 }
 
 Tensor Accelerator::gather_for_metrics(const Tensor& tensor) const {

@@ -125,14 +125,16 @@ class Accelerator {
   void log_image(const std::string& name, const Tensor& image, std::optional<int64_t> step = {});
   void log_text(const std::string& name, const std::string& text, std::optional<int64_t> step = {});
   void log_config(const Config& config);
-  /// Collective: writes out all that was logged, and raises any error that the last steps left pending.
+  /// Collective: writes out all that was logged, raises any error that the last steps left pending, and lets
+  /// other runs save into this one's folders.
   void end_training();
 
-  /// Collective: adds a save of all that was prepared to `folder`, and returns its path. An error in
-  /// mid-window.
+  /// Collective: adds a save of all that was prepared to `folder`, and returns its path. Another run's saves
+  /// there move to `previous-N`. An error in mid-window, and while another run is saving into `folder`.
   std::filesystem::path save_state(const std::filesystem::path& folder, const SaveOptions& options = {});
   /// Collective, after every `prepare`: loads the newest intact save in `folder`, or the save that it is.
-  /// Missing or extra state is an error.
+  /// Missing or extra state is an error. The save's learning rates and frozen parts replace the program's,
+  /// and a line on stderr names those that differ.
   void load_state(const std::filesystem::path& folder);
   /// Collective: whether there is a save for `load_state` to try.
   bool has_state(const std::filesystem::path& folder) const;

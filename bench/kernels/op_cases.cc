@@ -190,6 +190,7 @@ void add_norm(Cases& cases, const std::string& kernel, DType dtype, const kernel
                               .bias = arrays.random(DType::F32, geometry.channels),
                               .mean = arrays.zeros<float>(geometry.sets()),
                               .variance = arrays.zeros<float>(geometry.sets()),
+                              .inverse_std = arrays.zeros<float>(geometry.sets()),
                               .y = arrays.zeros(dtype, numel)};
   };
   const auto backward = [=](Arrays& arrays) {

@@ -62,7 +62,7 @@ Tensor Tensor::grad() const {
 void Tensor::set_grad(const Tensor& gradient) const {
   Leaf* leaf = leaf_of(*this);
   if (!gradient.defined()) {
-    if (leaf != nullptr) leaf->clear_grad();
+    if (leaf != nullptr) leaf->zero_grad();
     return;
   }
   if (leaf == nullptr || !leaf->trainable())
@@ -98,7 +98,8 @@ Tensor custom_op(const std::string& name, const std::vector<Tensor>& inputs,
   const int count = static_cast<int>(inputs.size());
   attach(owned_name->c_str(), output, operands, saved,
          [owned_name, count, backward = std::move(backward)](GradContext& ctx) {
-           BackwardContext context{.grad_output = ctx.grad(), .output = ctx.saved(count)};
+           BackwardContext context{
+               .grad_output = ctx.grad(), .output = ctx.saved(count), .loss_scale = ctx.loss_scale()};
            for (int i = 0; i < count; ++i) {
              context.inputs.push_back(ctx.saved(i));
              context.needs_input_grad.push_back(ctx.needs(i));

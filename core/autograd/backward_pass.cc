@@ -8,6 +8,7 @@
 #include <lockstep/core/autograd/sum.h>
 #include <lockstep/core/creation.h>
 #include <lockstep/core/elementwise.h>
+#include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/map.h>
 #include <lockstep/kernels/math/element.h>
 #include <lockstep/kernels/runtime/fail.h>
@@ -70,9 +71,20 @@ class BackwardPass::Context final : public GradContext {
     return pass_.deposit(pass_.tasks_[edges_[input]], grad(), write, sink_);
   }
 
-  void give_to_view(int input, const Tensor& gradient,
-                    const std::function<Tensor(const Tensor&)>& view_of) override {
+  void give_to_view(int input, const Tensor& gradient, const ViewOf& view_of) override {
     if (needs(input)) add_to_view(pass_.tasks_[edges_[input]], gradient, view_of, sink_);
+  }
+
+  Tensor collected(int input) override {
+    Task& task = pass_.tasks_[edges_[input]];
+    if (thread_modes.grad || detecting_anomalies || task.node->device != grad().device()) return {};
+    ++task.contributions;
+    return own_gradient(task, kernels::compute_dtype(task.node->dtype));
+  }
+
+  // A copy, since the scale changes in place. A CPU scalar costs no launch, and joins tensors on any device.
+  Tensor loss_scale() const override {
+    return pass_.loss_scale_.defined() ? pass_.loss_scale_.clone().to(grad().device()) : ones({});
   }
 
  private:
@@ -106,7 +118,7 @@ void BackwardPass::plan(Task& task) {
     edges_.push_back(needed ? input : -1);
     if (!needed) continue;
     task.needed_inputs |= 1U << std::min<size_t>(i, 31);
-    ++tasks_[input].pending_uses;
+    tasks_[input].pending_uses = ++tasks_[input].uses;
   }
   for (const Saved& saved : node.saved) {
     if ((saved.needed_by & task.needed_inputs) != 0) node.check(saved);
@@ -143,7 +155,7 @@ bool BackwardPass::deposit(Task& task, const Tensor& from, const Depositor& writ
   const Shape& shape = task.node->shape;
   const auto write_in_shape = [&](const Deposit& into) {
     if (node.shape == shape) return write(into);
-    write({into.buffer.view(shape), into.accumulate, into.factor});
+    write({into.buffer.view(shape), into.accumulate, into.factor, into.weight});
   };
   if (sink.add && node.kind == Node::Kind::Leaf) {
     if (sink.deposit) sink.deposit(static_cast<Leaf&>(node), std::cref(write_in_shape));
@@ -157,38 +169,84 @@ bool BackwardPass::deposit(Task& task, const Tensor& from, const Depositor& writ
   return true;
 }
 
+/// A 16-bit sum of many contributions would stop growing, so it is rounded only with the last one.
 void BackwardPass::deliver(Task& task, const Tensor& gradient, const LeafSink& sink) {
   const Node& node = *task.node;
   const Tensor summed = sum_to(gradient, node.shape).to(node.device);
   if (sink.add && node.kind == Node::Kind::Leaf) {
     const kernels::Span span(kernels::SpanKind::Op, "accumulate_grad");
     if (task.target) sink.add(*static_cast<Leaf*>(task.node), summed);
-  } else if (!task.gradient.defined()) {
-    task.gradient = summed.to(node.dtype);
+    return;
+  }
+  const DType dtype = ++task.contributions < task.uses ? kernels::compute_dtype(node.dtype) : node.dtype;
+  if (!task.gradient.defined()) {
+    task.gradient = summed.dtype() == node.dtype ? summed : summed.to(dtype);
   } else if (thread_modes.grad) {
-    task.gradient = task.gradient + summed.to(node.dtype);
+    task.gradient = (task.gradient.to(promote(dtype, task.gradient.dtype())) + summed).to(dtype);
   } else {
-    const Tensor total =
-        task.owns_gradient ? task.gradient : allocate("add", node.shape, node.dtype, node.device);
-    map_into<formula::Add>("add", total, {task.gradient, summed}, node.dtype);
+    const bool in_place = task.owns_gradient && task.gradient.dtype() == dtype;
+    const Tensor total = in_place ? task.gradient : allocate("add", node.shape, dtype, node.device);
+    map_into<formula::Add>("add", total, {task.gradient, summed}, dtype);
     task.gradient = total;
     task.owns_gradient = true;
   }
 }
 
-void BackwardPass::add_to_view(Task& task, const Tensor& gradient,
-                               const std::function<Tensor(const Tensor&)>& view_of, const LeafSink& sink) {
-  const Node& node = *task.node;
-  // What goes into a leaf's gradient is summed in fp32 or wider.
-  const DType dtype =
-      sink.add && node.kind == Node::Kind::Leaf ? kernels::compute_dtype(node.dtype) : node.dtype;
-  const bool is_first = !task.gradient.defined();
-  if (is_first) task.gradient = zeros(node.shape, {.dtype = dtype, .device = node.device});
-  if (!is_first && !task.owns_gradient) task.gradient = task.gradient.clone();
+/// The gradient so far, as an array that can be added to in place.
+const Tensor& BackwardPass::own_gradient(Task& task, DType dtype) {
+  if (!task.gradient.defined()) {
+    task.gradient = zeros(task.node->shape, {.dtype = dtype, .device = task.node->device});
+  } else if (task.gradient.dtype() != dtype) {
+    task.gradient = task.gradient.to(dtype);
+  } else if (!task.owns_gradient) {
+    task.gradient = task.gradient.clone();
+  }
   task.owns_gradient = true;
-  const Tensor view = view_of(task.gradient);
-  if (is_first) return copy_into(view, gradient.to(node.device));
-  map_into<formula::Add>("add", view, {view, gradient.to(node.device)}, dtype);
+  return task.gradient;
+}
+
+void BackwardPass::add_to_view(Task& task, const Tensor& gradient, const ViewOf& view_of,
+                               const LeafSink& sink) {
+  const Node& node = *task.node;
+  const Tensor piece = gradient.to(node.device);
+  ++task.contributions;
+  if (thread_modes.grad) {
+    task.view_gradients.emplace_back(piece, view_of);
+    return;
+  }
+  // Two contributions are rounded once anyway. What goes into a leaf's gradient is not rounded at all.
+  const bool is_wide = task.uses > 2 || (sink.add && node.kind == Node::Kind::Leaf);
+  const DType dtype = is_wide ? kernels::compute_dtype(node.dtype) : node.dtype;
+  const bool is_first = !task.gradient.defined();
+  const Tensor view = view_of(own_gradient(task, dtype));
+  is_first ? copy_into(view, piece) : map_into<formula::Add>("add", view, {view, piece}, dtype);
+}
+
+/// Once nothing more will flow into a node: gives its gradient its final form. The gradients of its views
+/// become one op, so that T of them cost one array and not T.
+void BackwardPass::complete(Task& task) {
+  const Node& node = *task.node;
+  if (!task.view_gradients.empty()) {
+    const DType dtype = kernels::compute_dtype(node.dtype);
+    const Tensor whole = zeros(node.shape, {.dtype = dtype, .device = node.device});
+    std::vector<TensorOrScalar> pieces;
+    std::vector<ViewOf> views;
+    for (auto& [piece, view_of] : std::exchange(task.view_gradients, {})) {
+      const Tensor view = view_of(whole);
+      map_into<formula::Add>("add", view, {view, piece}, dtype);
+      pieces.emplace_back(piece);
+      views.push_back(std::move(view_of));
+    }
+    if (should_record("slice", whole, pieces)) {
+      attach("slice", whole, pieces, {}, [views = std::move(views)](GradContext& ctx) {
+        for (int i = 0; i < std::ssize(views); ++i) {
+          if (ctx.needs(i)) ctx.give(i, views[i](ctx.grad()));
+        }
+      });
+    }
+    deliver(task, whole, {});
+  }
+  if (task.gradient.defined()) task.gradient = task.gradient.to(node.dtype);
 }
 
 /// After an op has run: each leaf whose last use that was is complete.
@@ -223,10 +281,13 @@ void BackwardPass::run_op(Task& task, const LeafSink& sink) {
   node.backward(context);
 }
 
-void BackwardPass::run(const Tensor& seed, bool retain_graph, const LeafSink& sink) {
+void BackwardPass::run(const Tensor& seed, const Tensor& loss_scale, bool retain_graph,
+                       const LeafSink& sink) {
+  loss_scale_ = loss_scale;
   deliver(tasks_.back(), seed, sink);
   for (size_t i = tasks_.size(); i-- > 0;) {
     Task& task = tasks_[i];
+    complete(task);
     if (task.needed_inputs == 0) continue;
     run_op(task, sink);
     auto& node = *static_cast<OpNode*>(task.node);

@@ -29,8 +29,9 @@ class BackwardPass {
 
   std::vector<Leaf*> target_leaves() const;
 
-  /// Without a sink, each target's gradient is kept for `gradient_of`.
-  void run(const Tensor& seed, bool retain_graph, const LeafSink& sink = {});
+  /// `seed` includes `loss_scale`, which is optional. Without a sink, each target's gradient is kept for
+  /// `gradient_of`.
+  void run(const Tensor& seed, const Tensor& loss_scale, bool retain_graph, const LeafSink& sink = {});
 
   bool reaches(const Node& node) const { return find(&node) >= 0; }
   /// Undefined if nothing flowed there.
@@ -43,11 +44,15 @@ class BackwardPass {
     bool target = false;
     uint32_t needed_inputs = 0;  ///< an `InputSet`; not 0 if the node has to run
     size_t first_edge = 0;       ///< in `edges_`
-    int pending_uses = 0;        ///< by ops that have yet to run
-    Tensor gradient = {};        ///< what has flowed into it so far
+    int uses = 0;                ///< by ops that have to run
+    int pending_uses = 0;        ///< of those, the ones that have not yet
+    int contributions = 0;       ///< to `gradient`, so far
+    Tensor gradient = {};  ///< what has flowed into it so far; in f32 while more is to come to a 16-bit node
     /// It is contiguous and nothing else sees it, so it can be added to in place.
     bool owns_gradient = false;
     std::vector<Tensor> output_gradients = {};  ///< instead, for an op with several results
+    std::vector<std::pair<Tensor, ViewOf>> view_gradients =
+        {};  ///< under `create_graph`: not in `gradient` yet
   };
   class Context;
 
@@ -57,9 +62,11 @@ class BackwardPass {
   void finish_leaves(const Task& task, const LeafSink& sink);
   bool deposit(Task& task, const Tensor& from, const Depositor& write, const LeafSink& sink);
   void deliver(Task& task, const Tensor& gradient, const LeafSink& sink);
-  static void add_to_view(Task& task, const Tensor& gradient,
-                          const std::function<Tensor(const Tensor&)>& view_of, const LeafSink& sink);
+  static const Tensor& own_gradient(Task& task, DType dtype);
+  static void add_to_view(Task& task, const Tensor& gradient, const ViewOf& view_of, const LeafSink& sink);
+  void complete(Task& task);
 
+  Tensor loss_scale_;
   std::shared_ptr<Node> root_;
   const Recomputable* checked_ = nullptr;  ///< the last checkpoint that `plan` met
   std::vector<Task> tasks_;                ///< inputs before their users

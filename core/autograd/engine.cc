@@ -1,7 +1,8 @@
 // `backward` and `grad`, around the walk in backward_pass.h.
 //
 // A backward first checks its arguments and its graph, and on several ranks agrees with the others. Only then
-// does it change anything, so one that is refused can be corrected and repeated.
+// does it change anything, so one that is refused can be corrected and repeated. So can one that throws
+// before its first gradient is written. After that, the gradients are marked as spoiled until `zero_grad`.
 //
 // Scaled values exist only during the walk. With a scale of 1024 the walk starts from 1024 instead of 1,
 // which keeps small fp16 gradients from underflowing, and each gradient is divided by 1024 as it is added to
@@ -9,6 +10,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include <lockstep/core/autograd/backward_pass.h>
 #include <lockstep/core/autograd/engine.h>
@@ -49,6 +51,17 @@ Tensor make_weight(const TensorOrScalar& weight, Device device) {
   return weight.tensor().detach().to(device).to(DType::F64).view({});
 }
 
+/// Of the exception that is being handled.
+std::string current_error_text() {
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    return error.what();
+  } catch (...) {
+    return "an exception that is not a std::exception";
+  }
+}
+
 /// Sorted, for lookup.
 std::vector<const Node*> nodes_of(const std::vector<Tensor>& tensors) {
   std::vector<const Node*> nodes;
@@ -75,35 +88,68 @@ BackwardPass plan_backward(const Tensor& root, const std::vector<Tensor>& inputs
           }};
 }
 
-/// Walks the graph, and adds to the leaves' gradients. `syncing`, if set, hears of each that is complete.
+/// How a kernel that writes straight into a gradient is to apply the backward's weight.
+struct DepositFactor {
+  double number = 1;
+  const double* on_device = nullptr;
+};
+
+/// Nothing if no kernel may. A number has to be positive, since a product cannot discard NaN for a weight of
+/// 0.
+std::optional<DepositFactor> deposit_factor(const TensorOrScalar& given, const Tensor& weight) {
+  if (!given.defined()) return DepositFactor{};
+  const bool is_on_host = given.is_scalar() || given.tensor().device().is_cpu();
+  if (!is_on_host && !weight.device().is_cpu()) return DepositFactor{.on_device = data<double>(weight)};
+  const double number = given.is_scalar() ? given.real() : (is_on_host ? given.tensor() : weight).item();
+  return number > 0 ? std::optional(DepositFactor{number}) : std::nullopt;
+}
+
+/// Walks the graph, and adds to the leaves' gradients. It calls `begin` before each change, and at the end.
+/// `syncing`, if set, hears of each gradient that is complete.
 void accumulate(BackwardPass& pass, const Tensor& seed, const BackwardOptions& options, const Tensor& weight,
-                const std::shared_ptr<LossScale>& scale, Reducer* syncing) {
+                const std::shared_ptr<LossScale>& scale, Reducer* syncing,
+                const std::function<void()>& begin) {
   GradientWriter writer(scale, weight);
   BackwardPass::LeafSink sink;
-  sink.add = [&](Leaf& leaf, const Tensor& gradient) { writer.add(leaf, gradient); };
-  // A matrix product can write straight into the gradient only if the host knows its factor. Even then not
-  // for a weight of 0, which has to discard NaN.
-  const double factor = !weight.defined() ? 1 : options.weight.is_scalar() ? options.weight.real() : 0;
-  if (!scale && factor > 0) {
+  sink.add = [&](Leaf& leaf, const Tensor& gradient) {
+    begin();
+    writer.add(leaf, gradient);
+  };
+  const std::optional<DepositFactor> factor = scale ? std::nullopt : deposit_factor(options.weight, weight);
+  if (factor) {
     sink.deposit = [&](Leaf& leaf, const Depositor& write) {
+      begin();
       writer.flush(leaf);
-      write({leaf.gradient.buffer(), leaf.has_grad(), factor});
+      write({leaf.gradient.buffer(), leaf.has_grad(), factor->number, factor->on_device});
       leaf.gradient.note_contribution(weight.defined());
     };
   }
   if (syncing != nullptr) {
     sink.finish = [&](const Leaf& leaf) {
+      begin();
       writer.flush(leaf);
       syncing->gradient_ready(leaf);
     };
   }
   try {
-    pass.run(seed, options.retain_graph, sink);
+    pass.run(seed, scale ? scale->own.scale : Tensor(), options.retain_graph, sink);
   } catch (...) {
     writer.flush();  // the leaves are no longer empty, so what is waiting has to be written
     throw;
   }
+  begin();
   writer.flush();
+}
+
+/// Those whose user updates them by hand and then clears the gradient in place, with `grad().zero_()`.
+/// Neither a step nor `zero_grad` will adjust the loss scale for them, so each backward has to.
+std::vector<std::pair<Leaf*, bool>> cleared_in_place(std::span<Leaf* const> targets, const LossScale* scale) {
+  std::vector<std::pair<Leaf*, bool>> leaves;  // each with whether it was updated
+  for (Leaf* leaf : targets) {
+    if (scale != nullptr && leaf->gradient.scale_without_step() == scale && leaf->gradient.is_edited())
+      leaves.emplace_back(leaf, leaf->was_written_since_backward());
+  }
+  return leaves;
 }
 
 }  // namespace
@@ -117,10 +163,14 @@ void run_backward(const Tensor& root, const BackwardOptions& options, const std:
   if (scale) {
     note_scale(*scale);
     scale->move_to(root.device());
+    latest_loss_scale = scale;
   }
-  const Tensor seed = make_seed("backward", root, options.gradient, scale ? scale->scale : Tensor());
+  const Tensor seed = make_seed("backward", root, options.gradient, scale ? scale->own.scale : Tensor());
   const std::vector<Leaf*> targets = pass.target_leaves();
-  BackwardWeight weights(targets, make_weight(options.weight, root.device()), extra);
+  for (const Leaf* leaf : targets) leaf->check_gradient_is_whole("backward");
+  const Tensor weight = make_weight(options.weight, root.device());
+  BackwardWeight weights(targets, weight, extra);
+  const auto updated_by_hand = cleared_in_place(targets, scale.get());
 
   // 2. Agree with the other ranks on what is going to be reduced.
   if (Reducer* own = reducer_of("backward", targets)) reducer = own;
@@ -130,22 +180,34 @@ void run_backward(const Tensor& root, const BackwardOptions& options, const std:
     reducer->begin_backward({targets, options.inputs, weights, options.sync}, scale);
   }
 
-  try {
-    // 3. Make the gradients ready to be added to, and count the weight.
+  // 3. At the first gradient: make the leaves ready to be added to, and count the weight.
+  bool has_begun = false;
+  const auto begin = [&] {
+    if (std::exchange(has_begun, true)) return;
     for (Leaf* leaf : targets) {
       note_leaf(*leaf, LeafUse::Gradient);
       leaf->gradient.take_own_share();
+      if (scale) leaf->note_backward();
     }
+    // Worked out again, since a custom op may have run a backward of its own meanwhile.
+    if (weight.defined()) weights = BackwardWeight(targets, weight, extra);
     weights.apply();
     if (scale) scale->new_backward = true;
+  };
 
+  try {
     // 4. Compute. With `sync`, each bucket leaves for the other ranks as soon as it is complete.
-    accumulate(pass, seed, options, weights.weight(), scale, options.sync ? reducer : nullptr);
+    accumulate(pass, seed, options, weight, scale, options.sync ? reducer : nullptr, std::cref(begin));
     if (reducer != nullptr) reducer->end_backward();
-  } catch (const std::exception& error) {
-    if (reducer != nullptr) reducer->abandon_backward(error.what());
+  } catch (...) {
+    if (has_begun) {
+      for (Leaf* leaf : targets) leaf->gradient.spoil();
+    }
+    if (reducer != nullptr) reducer->abandon_backward(current_error_text());
     throw;
   }
+  for (const auto& [leaf, was_updated] : updated_by_hand)
+    scale->settle_without_step(leaf->gradient.values(), was_updated);
 }
 
 std::vector<Tensor> run_grad(const Tensor& root, const std::vector<Tensor>& inputs,
@@ -163,7 +225,7 @@ std::vector<Tensor> run_grad(const Tensor& root, const std::vector<Tensor>& inpu
            "; pass {.allow_unused = true} if that is expected");
     }
   }
-  pass.run(make_seed("grad", root, options.grad_output, factor),
+  pass.run(make_seed("grad", root, options.grad_output, factor), factor,
            options.retain_graph || options.create_graph);
 
   std::vector<Tensor> results(inputs.size());

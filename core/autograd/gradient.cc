@@ -16,6 +16,11 @@ const Tensor& Gradient::divisor() const {
   return state_ == State::Reduced ? ranks_.total : state_ == State::WeightedSum ? total_.get()->sum : none;
 }
 
+LossScale* Gradient::scale_without_step() const {
+  LossScale* scale = scales_.empty() || is_spoiled() ? nullptr : latest_scale().get();
+  return scale != nullptr && scale->steps == steps_of_scale_ ? scale : nullptr;
+}
+
 const Tensor& Gradient::buffer() {
   if (!values_.defined())
     values_ = allocate("backward", leaf_.shape, kernels::compute_dtype(leaf_.dtype), leaf_.device);
@@ -24,7 +29,8 @@ const Tensor& Gradient::buffer() {
 }
 
 void Gradient::note_contribution(bool weighted) {
-  ++version(values_);
+  known_version_ = ++version(values_);
+  spoiled_ = false;
   if (!is_empty()) return;
   state_ = weighted ? State::WeightedSum : State::Sum;
   if (weighted) total_ = group_->total;
@@ -32,11 +38,14 @@ void Gradient::note_contribution(bool weighted) {
 
 void Gradient::note_scale(const std::shared_ptr<LossScale>& scale) {
   if (std::ranges::find(scales_, scale) == scales_.end()) scales_.push_back(scale);
+  latest_scale_ = scale;
+  steps_of_scale_ = scale->steps;
 }
 
 void Gradient::assign(const Tensor& gradient) {
   buffer().copy_(gradient);
   state_ = State::Sum;
+  spoiled_ = false;
   total_ = {};
 }
 
@@ -44,6 +53,7 @@ void Gradient::clear(bool ends_accumulation) {
   if (group_ && ends_accumulation && !is_empty()) group_->open = false;
   if (group_ && group_->temporary) group_ = nullptr;
   state_ = State::Empty;
+  spoiled_ = false;
   total_ = {};
   ranks_ = {};
   scales_.clear();
@@ -57,6 +67,7 @@ void Gradient::move_into(const Tensor& memory) {
   take_own_share();
   if (!is_empty()) memory.copy_(values_);
   values_ = memory;
+  known_version_ = version(values_);
   buffer();
 }
 
@@ -64,6 +75,7 @@ void Gradient::relocate() {
   take_own_share();
   if (is_empty()) return release_buffer();
   values_ = values_.to(leaf_.device).to(kernels::compute_dtype(leaf_.dtype));
+  known_version_ = version(values_);
   if (WeightTotal* total = total_.get().get()) total->sum = total->sum.to(leaf_.device);
   buffer();
 }
@@ -91,6 +103,7 @@ void Gradient::take_own_share() {
     scales_.clear();
   } else {
     values_.mul_(map<formula::DivOrZero>("backward", {ranks_.own, ranks_.total}, values_.dtype()));
+    known_version_ = version(values_);
   }
   state_ = own_state();
 }

@@ -47,6 +47,15 @@ class Gradient {
   const Tensor& divisor() const;
   /// The loss scales that it was computed under, which the step adjusts.
   const std::vector<std::shared_ptr<LossScale>>& scales() const { return scales_; }
+  /// The last of those, even if the gradient has been cleared since. May be null.
+  std::shared_ptr<LossScale> latest_scale() const { return latest_scale_.lock(); }
+  /// That scale, if no step has adjusted it since this gradient was computed. Otherwise null.
+  LossScale* scale_without_step() const;
+
+  /// Whether the user has written it in place since the last backward, as with `grad().zero_()`.
+  bool is_edited() const { return state_ == State::Sum && version(values_) != known_version_; }
+  /// Whether it holds a part of a backward that failed, and so must not be used.
+  bool is_spoiled() const { return spoiled_ && !is_edited(); }
 
   // Writing.
 
@@ -55,6 +64,8 @@ class Gradient {
   /// After such a kernel. If it is `weighted`, a `BackwardWeight` must have been applied.
   void note_contribution(bool weighted);
   void note_scale(const std::shared_ptr<LossScale>& scale);
+  /// Does nothing if it is empty.
+  void spoil() { spoiled_ = !is_empty(); }
   /// Replaces it by a true gradient. The loss scales stay, so that an overflow still reaches them.
   void assign(const Tensor& gradient);
   /// With `ends_accumulation`, the next weighted backward starts a new total for the whole group.
@@ -95,6 +106,10 @@ class Gradient {
   RankWeights ranks_;  ///< in `Reduced`
   std::shared_ptr<TotalGroup> group_;
   std::vector<std::shared_ptr<LossScale>> scales_;
+  std::weak_ptr<LossScale> latest_scale_;
+  int64_t steps_of_scale_ = 0;  ///< `LossScale::steps` when that scale was noted
+  uint64_t known_version_ = 0;  ///< of `values_`, after the library last wrote them
+  bool spoiled_ = false;
 };
 
 }  // namespace lockstep::detail

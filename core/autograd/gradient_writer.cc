@@ -17,7 +17,7 @@ void GradientWriter::add(Leaf& leaf, const Tensor& gradient) {
   const Tensor incoming =
       (kernels::compute_dtype(gradient.dtype()) == grad.dtype() ? gradient : gradient.to(grad.dtype()))
           .contiguous();
-  const Tensor divisor = scale_ ? scale_->scale.to(leaf.device) : Tensor();
+  const Tensor divisor = scale_ ? scale_->own.scale.to(leaf.device) : Tensor();
   const kernels::Accumulate call{.grad = data(grad),
                                  .incoming = data(incoming),
                                  .incoming_dtype = incoming.dtype(),
@@ -27,7 +27,7 @@ void GradientWriter::add(Leaf& leaf, const Tensor& gradient) {
                                  .overwrite = !leaf.has_grad()};
   // A copy of the scale on another device would not outlive this call.
   const bool waits =
-      kernels::AccumulateMany::suits(call, leaf.device) && (!scale_ || divisor.is_same(scale_->scale));
+      kernels::AccumulateMany::suits(call, leaf.device) && (!scale_ || divisor.is_same(scale_->own.scale));
   if (call.numel > 0 && waits) {
     const bool has_room = waiting_.size() < kernels::AccumulateMany::kMaxItems;
     if (!has_room || (!gradients_.empty() && gradients_.front().device() != leaf.device)) flush();

@@ -35,6 +35,23 @@ void Leaf::clear_grad() {
     gradient.release_buffer();
 }
 
+void Leaf::zero_grad() {
+  if (LossScale* scale = gradient.scale_without_step())
+    scale->settle_without_step(gradient.values(), was_written_since_backward());
+  clear_grad();
+}
+
+void Leaf::check_gradient_is_whole(const char* op) const {
+  if (!gradient.is_spoiled()) return;
+  fail(op, ": the gradient of ", describe("a tensor"),
+       " comes from a backward that failed part of the way; call zero_grad() and compute it again");
+}
+
+uint64_t Leaf::values_version() const {
+  const std::shared_ptr<Storage> values = storage.lock();
+  return values ? values->version : version_at_backward;
+}
+
 Reducer* reducer_of(const char* op, std::span<Leaf* const> leaves) {
   const Leaf* first = nullptr;
   for (const Leaf* leaf : leaves) {
@@ -59,6 +76,7 @@ void relocate(const Tensor& tensor, Device device, DType dtype) {
   if (Leaf* leaf = leaf_of(tensor)) {
     leaf->device = device;
     leaf->dtype = dtype;
+    leaf->storage = moved.storage;
     leaf->gradient.relocate();
     leaf->half_copy.drop();
   }

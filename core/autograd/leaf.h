@@ -34,7 +34,7 @@ class HalfCopy {
 };
 
 struct Leaf : Node {
-  explicit Leaf(const Tensor& tensor) : Node(Kind::Leaf, tensor) {}
+  explicit Leaf(const Tensor& tensor) : Node(Kind::Leaf, tensor), storage(tensor.impl().storage) {}
 
   bool trainable() const { return requires_grad && !frozen; }
   bool has_grad() const { return !gradient.is_empty(); }
@@ -42,6 +42,15 @@ struct Leaf : Node {
   std::string describe(const std::string& fallback) const { return name.empty() ? fallback : name; }
   /// `Gradient::clear`, with what a capture has to know of it.
   void clear_grad();
+  /// The same at the user's request. If no step has seen the gradient, it still adjusts its loss scale.
+  void zero_grad();
+  /// Refuses `op` if a backward that failed has spoiled the gradient.
+  void check_gradient_is_whole(const char* op) const;
+
+  /// Remembers the values' version, by which `was_written_since_backward` recognises an update by hand.
+  void note_backward() { version_at_backward = values_version(); }
+  bool was_written_since_backward() const { return values_version() != version_at_backward; }
+  uint64_t values_version() const;
 
   std::string name;
   bool requires_grad = true;
@@ -51,6 +60,10 @@ struct Leaf : Node {
 
   Gradient gradient{*this};
   HalfCopy half_copy;
+  std::weak_ptr<Storage> storage;  ///< of the values
+  uint64_t version_at_backward = 0;
+  const uint64_t number = ++made;  ///< grows with each leaf made
+  static inline std::atomic<uint64_t> made = 0;
   HookOwner hook_owner;
 };
 

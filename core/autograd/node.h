@@ -106,8 +106,14 @@ struct Deposit {
   const Tensor& buffer;
   bool accumulate;  ///< else it holds nothing yet
   double factor;    ///< what the contribution is multiplied by
+  /// In place of `factor`, a weight that only the device knows. It acts as in `kernels::Accumulate`.
+  const double* weight = nullptr;
 };
 using Depositor = std::function<void(const Deposit&)>;
+
+/// Takes a view with ordinary ops, and so records it under `create_graph`. It must hold no tensors or
+/// references.
+using ViewOf = std::function<Tensor(const Tensor& whole)>;
 
 /// What an op's gradient function sees. It runs with autocast off, and records only under `create_graph`.
 class GradContext {
@@ -119,15 +125,22 @@ class GradContext {
   /// In place of `give`, if it returns true: `write` has been called on the f32 or f64 array that collects
   /// the gradient.
   virtual bool deposit(int input, const Depositor& write) = 0;
-  /// In place of `give`, for a gradient that is zero outside a view of the input, which `view_of` takes. It
-  /// costs only the view's size, and is not recorded, so it is not for `create_graph`.
-  virtual void give_to_view(int input, const Tensor& gradient,
-                            const std::function<Tensor(const Tensor&)>& view_of) = 0;
+  /// In place of `give`, for a gradient that is zero outside a view of the input. It costs only the view's
+  /// size.
+  virtual void give_to_view(int input, const Tensor& gradient, const ViewOf& view_of) = 0;
+
+  /// In place of `give`, for a kernel that adds to a few elements: the f32 or f64 array that has collected
+  /// the input's gradient so far. Undefined if the gradient has to be given, as under `create_graph`.
+  virtual Tensor collected(int input) = 0;
+
+  /// See `BackwardContext`.
+  virtual Tensor loss_scale() const = 0;
 
   /// The gradient of a result. Among several it is undefined if nothing flowed there.
   Tensor grad(size_t output) const { return output < grads_.size() ? grads_[output] : Tensor(); }
   const Tensor& grad() const { return grads_.front(); }
   const Shape& input_shape(int input) const { return node_.inputs[input]->shape; }
+  DType input_dtype(int input) const { return node_.inputs[input]->dtype; }
   /// What the op has saved, in the order of `record`.
   TensorOrScalar operand(int index) const;
   Tensor saved(int index) const { return operand(index).tensor(); }

@@ -107,15 +107,23 @@ class HalfCopyHook final : public ReplayHook {
 class LossScaleHook final : public ReplayHook {
  public:
   explicit LossScaleHook(LossScale& scale)
-      : scale_(scale), new_backward_(scale.new_backward), before_{scale.scale, scale.counters} {}
+      : scale_(scale), new_backward_(scale.new_backward), before_(scale.own), steps_before_(scale.steps) {}
 
   void undo() override {
-    scale_.scale = before_[0];
-    scale_.counters = before_[1];
+    scale_.own = before_;
     scale_.new_backward = new_backward_;
   }
 
-  void after_launch() override { before_ = {}; }
+  void finish() override { has_step_ = scale_.steps != steps_before_; }
+
+  void after_replay() override {
+    if (has_step_) ++scale_.steps;
+  }
+
+  void after_launch() override {
+    before_ = {};
+    scale_.agreed.reset();
+  }
 
   std::string change() const override {
     return scale_.new_backward == new_backward_ ? "" : "a scaled backward has had no step";
@@ -124,7 +132,9 @@ class LossScaleHook final : public ReplayHook {
  private:
   LossScale& scale_;
   bool new_backward_;
-  std::array<Tensor, 2> before_;
+  LossScale::Values before_;
+  int64_t steps_before_;
+  bool has_step_ = false;
 };
 
 }  // namespace

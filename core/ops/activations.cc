@@ -19,7 +19,8 @@ template <class F, class Fused>
 Tensor activation(const char* op, Ref x, From from, Tensor (*plain)(Ref, Ref)) {
   return unary<F>(op, x, from, [op, plain](Ref g, Ref value) {
     return fused_or_plain<kernels::Map>(
-        g.device(), [&] { return map<Fused>(op, {g, value}); }, [&] { return plain(g, value); });
+        g.device(), [&] { return map<Fused>(op, {g, value}); },
+        [&] { return in_full_width(plain)(g, value); });
   });
 }
 
@@ -41,10 +42,10 @@ Tensor leaky_relu(Ref x, double negative_slope) {
 Tensor gelu(Ref x, const GeluOptions& options) {
   if (options.approximate == GeluApproximation::Tanh) {
     return activation<formula::GeluTanh, formula::GeluTanhGrad>("gelu", x, From::Input, [](Ref g, Ref in) {
-      const Tensor wide = widened("gelu", in);  // the cube overflows fp16
-      const Tensor cubic = formula::GeluTanh::kCubic * square(wide);
-      const Tensor s = sigmoid(wide * (formula::GeluTanh::kLinear + cubic));
-      return g * s * (1 + wide * (1 - s) * (formula::GeluTanh::kLinear + 3 * cubic));
+      const Tensor near = clamp(in, -formula::GeluTanhGrad::kFlatBeyond, formula::GeluTanhGrad::kFlatBeyond);
+      const Tensor cubic = formula::GeluTanh::kCubic * square(near);
+      const Tensor s = sigmoid(near * (formula::GeluTanh::kLinear + cubic));
+      return g * s * (1 + near * (1 - s) * (formula::GeluTanh::kLinear + 3 * cubic));
     });
   }
   return activation<formula::Gelu, formula::GeluGrad>("gelu", x, From::Input, [](Ref g, Ref in) {
@@ -71,8 +72,8 @@ Tensor tanh(Ref x) {
 }
 
 Tensor softplus(Ref x) {
-  return unary<formula::Softplus>(
-      "softplus", x, From::Input, [](Ref g, Ref in) { return g * sigmoid(in); }, Range::Wide);
+  return unary<formula::Softplus>("softplus", x, From::Input,
+                                  in_full_width([](Ref g, Ref in) { return g * sigmoid(in); }), Range::Wide);
 }
 
 }  // namespace lockstep

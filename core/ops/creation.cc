@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include <lockstep/core/creation.h>
@@ -20,8 +21,9 @@ Tensor filled(const char* op, const Shape& shape, const TensorOrScalar& value, c
   if (!value.is_scalar() && value.tensor().requires_grad() && thread_modes.grad) {
     fail(op, ": the value requires a gradient, which would be lost; use expand(), or detach() it");
   }
-  const Tensor out = allocate(op, shape, options.dtype.value_or(otherwise), options.device);
-  check_fits(op, value, out.dtype());
+  const DType dtype = options.dtype.value_or(otherwise);
+  check_fits(op, value, dtype);
+  const Tensor out = allocate(op, shape, dtype, options.device);
   copy_into(out, value);
   return out.requires_grad_(options.requires_grad);
 }
@@ -31,6 +33,23 @@ Tensor iota(const char* op, double count, Device device) {
   Tensor out = allocate(op, static_cast<int64_t>(count), DType::I64, device);
   for_each(op, device, out.numel(), kernels::Iota{data<int64_t>(out)});
   return out;
+}
+
+/// Refuses a dtype that cannot hold both ends, or in which neighbours would become equal.
+void check_steps(const TensorOrScalar& first, const TensorOrScalar& last, double step, DType dtype) {
+  const char* op = "arange";
+  for (const TensorOrScalar& end : {first, last}) check_fits(op, end, dtype);
+  if (!is_floating_point(dtype)) {
+    if (first.real() != std::trunc(first.real()) || step != std::trunc(step))
+      fail(op, ": ", dtype, " cannot go from ", first.real(), " in steps of ", step,
+           "; use a floating-point dtype");
+    const auto [low, high] = std::minmax({first.real(), last.real()});
+    if (dtype == DType::Bool && (low < 0 || high > 1)) fail(op, ": bool holds only 0 and 1");
+    return;
+  }
+  const double largest = std::max(std::abs(first.real()), std::abs(last.real()));
+  if (first.real() != last.real() && std::abs(step) < spacing_below(dtype, largest))
+    fail(op, ": near ", largest, ", ", dtype, " cannot take steps of ", step, "; use a wider dtype");
 }
 
 Tensor finish(const Tensor& values, const TensorOptions& options, DType otherwise) {
@@ -81,19 +100,42 @@ Tensor arange(const TensorOrScalar& start, const TensorOrScalar& end, const Tens
       integral ? (exact(end) - exact(start)) / exact(step) : (end.real() - start.real()) / step.real();
   if (!std::isfinite(steps) || steps < 0)
     fail("arange: cannot go from ", start.real(), " to ", end.real(), " in steps of ", step.real());
-  const Tensor positions = iota("arange", static_cast<double>(std::ceil(steps)), options.device);
-  return finish(positions.to(integral ? DType::I64 : DType::F64) * step + start, options,
-                integral ? DType::I64 : DType::F32);
+  const long double count = std::ceil(steps);
+  const DType dtype = options.dtype.value_or(integral ? DType::I64 : DType::F32);
+  if (count > 0) {
+    const TensorOrScalar last =
+        integral ? TensorOrScalar(static_cast<int64_t>(exact(start) + (count - 1) * exact(step)))
+                 : start.real() + static_cast<double>(count - 1) * step.real();
+    check_steps(start, last, step.real(), dtype);
+  }
+  const Tensor positions = iota("arange", static_cast<double>(count), options.device);
+  return finish(positions.to(integral ? DType::I64 : DType::F64) * step + start, options, dtype);
 }
 
 Tensor linspace(double start, double end, int64_t steps, const TensorOptions& options) {
-  if (steps < 0) fail("linspace: the number of steps cannot be negative, got ", steps);
-  const Tensor shares = iota("linspace", static_cast<double>(steps), options.device).to(DType::F64) /
-                        std::max<int64_t>(steps - 1, 1);
-  return finish(map<formula::Lerp>("linspace", {start, end, shares}), options, DType::F32);
+  const char* op = "linspace";
+  if (steps < 0) fail(op, ": the number of steps cannot be negative, got ", steps);
+  for (const double bound : {start, end}) check_fits(op, bound, options.dtype.value_or(DType::F32));
+  const int64_t gaps = std::max<int64_t>(steps - 1, 1);
+  const Tensor positions = iota(op, static_cast<double>(steps), options.device).to(DType::F64);
+  if (!std::isfinite((end - start) * static_cast<double>(gaps)))
+    return finish(map<formula::Lerp>(op, {start, end, positions / gaps}), options, DType::F32);
+  // Multiplying before dividing makes whole steps exact, and measuring from the nearer end makes both ends
+  // so.
+  const Tensor from_start = start + positions * (end - start) / gaps;
+  const Tensor from_end = end - (gaps - positions) * (end - start) / gaps;
+  return finish(where(positions <= gaps / 2, from_start, from_end), options, DType::F32);
 }
 
 Tensor detail::from_host(const void* source, DType stored, const Shape& shape, const TensorOptions& options) {
+  if (const DType dtype = options.dtype.value_or(stored); dtype != stored) {
+    for (int64_t i = 0, count = shape.numel(); i < count; ++i) {
+      check_fits("tensor",
+                 is_floating_point(stored) ? TensorOrScalar(kernels::load<double>(source, stored, i))
+                                           : kernels::load<int64_t>(source, stored, i),
+                 dtype);
+    }
+  }
   const Tensor out = allocate("tensor", shape, stored, options.device);
   kernels::runtime(options.device).write(data(out), source, byte_size(out));
   return finish(out, options, stored);

@@ -19,6 +19,14 @@ void check_bool(const char* op, const Tensor& x) {
   if (x.dtype() != DType::Bool) fail(op, ": needs a bool tensor, got ", x.dtype());
 }
 
+/// The incoming gradient for a product that becomes that input's. If the product is still to be summed, or
+/// goes to a wider input, it must not be rounded to 16 bits first.
+Tensor gradient_for(const GradContext& ctx, int input) {
+  const Tensor& g = ctx.grad();
+  const bool is_final = ctx.input_shape(input) == g.shape() && ctx.input_dtype(input) == g.dtype();
+  return is_final ? g : widened("backward", g);
+}
+
 template <class F>
 Tensor flat(const char* op, const Tensor& x) {
   if (F::kKind == formula::Kind::Real && !is_floating_point(x.dtype())) return x.clone();
@@ -38,7 +46,7 @@ Tensor extreme(const char* op, Arg a, Arg b) {
 }
 
 void pow_backward(GradContext& ctx) {
-  const Tensor& g = ctx.grad();
+  const Tensor g = widened("backward", ctx.grad());
   const TensorOrScalar base = ctx.operand(0);
   const TensorOrScalar exponent = ctx.operand(1);
   // x^0 and 0^e are constant, but their formulas would give 0 * inf.
@@ -83,7 +91,7 @@ Tensor operator*(Arg a, Arg b) {
   return record("mul", map<formula::Mul>("mul", {a, b}), {a, b}, {{b, kFor<0>}, {a, kFor<1>}},
                 [](GradContext& ctx) {
                   for (const int i : {0, 1}) {
-                    if (ctx.needs(i)) ctx.give(i, ctx.grad() * ctx.operand(i));
+                    if (ctx.needs(i)) ctx.give(i, gradient_for(ctx, i) * ctx.operand(i));
                   }
                 });
 }
@@ -91,7 +99,8 @@ Tensor operator*(Arg a, Arg b) {
 Tensor operator/(Arg a, Arg b) {
   const Tensor y = map<formula::Div>("div", {a, b});
   return record("div", y, {a, b}, {b, {y, kFor<1>}}, [](GradContext& ctx) {
-    const Tensor share = ctx.grad() / ctx.operand(0);
+    const Tensor share =
+        (ctx.needs(1) ? widened("backward", ctx.grad()) : gradient_for(ctx, 0)) / ctx.operand(0);
     ctx.give(0, share);
     if (ctx.needs(1)) ctx.give(1, -share * ctx.saved(1));
   });
@@ -135,10 +144,13 @@ Tensor pow(Arg base, Arg exponent) {
 Tensor maximum(Arg a, Arg b) { return extreme<formula::Maximum>("maximum", a, b); }
 Tensor minimum(Arg a, Arg b) { return extreme<formula::Minimum>("minimum", a, b); }
 
-Tensor where(Ref condition, Arg a, Arg b) {
+Tensor where(Ref condition, Arg given_a, Arg given_b) {
   check_bool("where", condition);
-  return record("where", map<formula::Where>("where", {condition, a, b}, result_type({a, b})), {a, b},
-                {condition}, [](GradContext& ctx) {
+  const DType dtype = result_type({given_a, given_b});
+  const TensorOrScalar a = saturated("where", given_a, dtype);
+  const TensorOrScalar b = saturated("where", given_b, dtype);
+  return record("where", map<formula::Where>("where", {condition, a, b}, dtype), {a, b}, {condition},
+                [](GradContext& ctx) {
                   if (ctx.needs(0)) ctx.give(0, where(ctx.saved(0), ctx.grad(), 0));
                   if (ctx.needs(1)) ctx.give(1, where(ctx.saved(0), 0, ctx.grad()));
                 });
@@ -165,12 +177,13 @@ Tensor clamp(Ref x, Arg min, Arg max) {
 Tensor lerp(Ref start, Ref end, Arg weight) {
   return record("lerp", map<formula::Lerp>("lerp", {start, end, weight}), {start, end, weight},
                 {{weight, kFor<0, 1>}, {start, kFor<2>}, {end, kFor<2>}}, [](GradContext& ctx) {
+                  const Tensor g = widened("backward", ctx.grad());
                   if (ctx.needs(0) || ctx.needs(1)) {
-                    const Tensor to_end = ctx.grad() * ctx.operand(0);
-                    if (ctx.needs(0)) ctx.give(0, ctx.grad() - to_end);
+                    const Tensor to_end = g * ctx.operand(0);
+                    if (ctx.needs(0)) ctx.give(0, g - to_end);
                     ctx.give(1, to_end);
                   }
-                  if (ctx.needs(2)) ctx.give(2, ctx.grad() * (ctx.saved(2) - ctx.saved(1)));
+                  if (ctx.needs(2)) ctx.give(2, g * (ctx.saved(2).to(g.dtype()) - ctx.saved(1)));
                 });
 }
 
@@ -198,8 +211,8 @@ Tensor sqrt(Ref x) {
 }
 
 Tensor rsqrt(Ref x) {
-  return unary<formula::Rsqrt>(
-      "rsqrt", x, From::Output, [](Ref g, Ref y) { return -0.5 * g * y * y * y; }, Range::Wide);
+  return unary<formula::Rsqrt>("rsqrt", x, From::Output,
+                               in_full_width([](Ref g, Ref y) { return -0.5 * g * y * y * y; }), Range::Wide);
 }
 
 Tensor exp(Ref x) {
@@ -207,8 +220,8 @@ Tensor exp(Ref x) {
 }
 
 Tensor expm1(Ref x) {
-  return unary<formula::Expm1>(
-      "expm1", x, From::Output, [](Ref g, Ref y) { return g * (y + 1); }, Range::Wide);
+  return unary<formula::Expm1>("expm1", x, From::Input,
+                               in_full_width([](Ref g, Ref in) { return g * exp(in); }), Range::Wide);
 }
 
 Tensor log(Ref x) {
@@ -216,22 +229,23 @@ Tensor log(Ref x) {
 }
 
 Tensor log1p(Ref x) {
-  return unary<formula::Log1p>(
-      "log1p", x, From::Input, [](Ref g, Ref in) { return g / (in + 1); }, Range::Wide);
+  return unary<formula::Log1p>("log1p", x, From::Input,
+                               in_full_width([](Ref g, Ref in) { return g / (in + 1); }), Range::Wide);
 }
 
 Tensor sin(Ref x) {
-  return unary<formula::Sin>("sin", x, From::Input, [](Ref g, Ref in) { return g * cos(in); });
+  return unary<formula::Sin>("sin", x, From::Input, in_full_width([](Ref g, Ref in) { return g * cos(in); }));
 }
 
 Tensor cos(Ref x) {
-  return unary<formula::Cos>("cos", x, From::Input, [](Ref g, Ref in) { return -g * sin(in); });
+  return unary<formula::Cos>("cos", x, From::Input,
+                             in_full_width([](Ref g, Ref in) { return -g * sin(in); }));
 }
 
 Tensor erf(Ref x) {
-  return unary<formula::Erf>("erf", x, From::Input, [](Ref g, Ref in) {
-    return g * exp(-square(in)) * (2 * std::numbers::inv_sqrtpi);
-  });
+  return unary<formula::Erf>("erf", x, From::Input, in_full_width([](Ref g, Ref in) {
+                               return g * exp(-square(in)) * (2 * std::numbers::inv_sqrtpi);
+                             }));
 }
 
 }  // namespace lockstep

@@ -19,6 +19,13 @@ TensorOrScalar unaliased(const TensorOrScalar& source, const Tensor& destination
   return in_step ? tensor : tensor.clone();
 }
 
+/// Before the write is counted, or a refused one would still invalidate every graph that has saved the
+/// tensor.
+void check_source_device(const char* op, const Tensor& destination, const TensorOrScalar& source) {
+  if (!source.is_scalar() && !is_host_scalar(source.tensor()))
+    check_same_device(op, destination, source.tensor());
+}
+
 /// x = F(x, others...).
 template <class F, class... Others>
 Tensor update(const char* op, const Tensor& x, const Others&... others) {
@@ -26,6 +33,7 @@ Tensor update(const char* op, const Tensor& x, const Others&... others) {
   if (F::kKind == formula::Kind::Real && !is_floating_point(dtype)) dtype = DType::F32;
   if (category(dtype) > category(x.dtype()))
     fail(op, ": the result is ", dtype, ", which a tensor of ", x.dtype(), " cannot hold");
+  (check_source_device(op, x, others), ...);
   begin_write(op, x, {others...});
   const Tensor before = checks_ops() ? x.detach().clone() : Tensor();
   map_into<F>(op, x, {x, unaliased(others, x)...}, dtype);
@@ -74,6 +82,7 @@ Tensor Tensor::fill_(const TensorOrScalar& value) const {
   if (!value.is_scalar() && value.tensor().dim() != 0)
     fail("fill_: the value has shape ", value.tensor().shape(), "; use copy_()");
   check_fits("fill_", value, dtype());
+  check_source_device("fill_", *this, value);
   begin_write("fill_", *this, {value});
   copy_into(*this, unaliased(value, *this));
   return *this;

@@ -32,26 +32,31 @@ kernels::IndexedDim indexed_dim(const char* op, const Tensor& x, int dim) {
           .fault = kernels::runtime(x.device()).fault()};
 }
 
+/// The transpose of a gather, added to `sums`, which is in the source's compute type.
+void scatter_into(const char* op, const Tensor& sums, int dim, const Tensor& index, const Tensor& source) {
+  if (source.numel() == 0) return;
+  Shape lines = source.shape();
+  lines[dim] = 1;
+  const int64_t parts =
+      kernels::ScatterAdd::parts_per_line(source.device(), lines.numel(), sums.shape()[dim]);
+  for_each(op, source.device(), lines.numel() * parts,
+           kernels::ScatterAdd{.out = data(sums),
+                               .source = data(source),
+                               .source_dtype = source.dtype(),
+                               .indices = data<int64_t>(index),
+                               .dim = indexed_dim(op, sums, dim),
+                               .length = source.shape()[dim],
+                               .index_stride = index.strides()[dim],
+                               .source_stride = source.strides()[dim],
+                               .parts = parts,
+                               .lines = {lines, {&index.strides(), &source.strides(), &sums.strides()}}});
+  kernels::raise_known_fault(source.device());
+}
+
 Tensor scatter_add(const char* op, const Shape& shape, int dim, const Tensor& index, const Tensor& source) {
   const Tensor sums =
       zeros(shape, {.dtype = kernels::compute_dtype(source.dtype()), .device = source.device()});
-  if (source.numel() > 0) {
-    Shape lines = source.shape();
-    lines[dim] = 1;
-    const int64_t parts = kernels::ScatterAdd::parts_per_line(source.device(), lines.numel(), shape[dim]);
-    for_each(op, source.device(), lines.numel() * parts,
-             kernels::ScatterAdd{.out = data(sums),
-                                 .source = data(source),
-                                 .source_dtype = source.dtype(),
-                                 .indices = data<int64_t>(index),
-                                 .dim = indexed_dim(op, sums, dim),
-                                 .length = source.shape()[dim],
-                                 .index_stride = index.strides()[dim],
-                                 .source_stride = source.strides()[dim],
-                                 .parts = parts,
-                                 .lines = {lines, {&index.strides(), &source.strides(), &sums.strides()}}});
-    kernels::raise_known_fault(source.device());
-  }
+  scatter_into(op, sums, dim, index, source);
   return record(op, sums, {source}, {index},
                 [op, dim](GradContext& ctx) { ctx.give(0, gather(op, ctx.grad(), dim, ctx.saved(0))); });
 }
@@ -82,7 +87,8 @@ void sum_rows(const Deposit& into, const Tensor& grad, const Tensor& indices, in
                                            .dy = data(g),
                                            .out = data(into.buffer),
                                            .accumulate = into.accumulate,
-                                           .alpha = into.factor});
+                                           .alpha = into.factor,
+                                           .weight = into.weight});
 }
 
 Tensor embedding_gradient(const Tensor& g, const Tensor& indices, const Shape& shape, int64_t padding) {
@@ -117,6 +123,9 @@ Tensor detail::gather(const char* op, const Tensor& x, int dim, const Tensor& in
                            .walk = {out.shape(), {&indices.strides(), &strides}}});
   kernels::raise_known_fault(x.device());
   return record(op, out, {x}, {indices}, [op, dim](GradContext& ctx) {
+    // The gathers from one tensor share one array, so that a loop of them has a linear backward.
+    if (const Tensor sums = ctx.collected(0); sums.defined())
+      return scatter_into(op, sums, dim, ctx.saved(0), ctx.grad());
     ctx.give(0, scatter_add(op, ctx.input_shape(0), dim, ctx.saved(0), ctx.grad()));
   });
 }

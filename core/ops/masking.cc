@@ -1,6 +1,7 @@
 #include <lockstep/core/creation.h>
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/masking.h>
+#include <lockstep/core/ops/math.h>
 #include <lockstep/core/tensor/checks.h>
 
 namespace lockstep {
@@ -25,11 +26,11 @@ Tensor masked_fill(const Tensor& x, const Tensor& mask, const TensorOrScalar& va
     fail(op, ": cannot broadcast ", mask.shape(), " to ", x.shape());
   if (!value.is_scalar() && value.tensor().dim() != 0)
     fail(op, ": the value has shape ", value.tensor().shape(), "; use where()");
-  check_fits(op, value, x.dtype());
-  if (!value.is_scalar()) return where(mask, value.tensor().to(x.dtype()), x);
+  const TensorOrScalar fill = saturated(op, value, x.dtype());
+  if (!fill.is_scalar()) return where(mask, fill.tensor().to(x.dtype()), x);
   // A number of a wider kind would promote `x`.
-  const bool fits = category(value.dtype()) <= category(x.dtype());
-  return where(mask, fits ? value : full({}, value, {.dtype = x.dtype(), .device = x.device()}), x);
+  const bool fits = category(fill.dtype()) <= category(x.dtype());
+  return where(mask, fits ? fill : full({}, fill, {.dtype = x.dtype(), .device = x.device()}), x);
 }
 
 Tensor tril(const Tensor& x, int64_t diagonal) { return where(diagonals("tril", x) <= diagonal, x, false); }

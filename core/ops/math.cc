@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <cmath>
+
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/ops/math.h>
 #include <lockstep/core/tensor/checks.h>
@@ -7,6 +10,24 @@ namespace lockstep::detail {
 Tensor widened(const char* op, const Tensor& x) {
   check_floating(op, x);
   return x.to(kernels::compute_dtype(x.dtype()));
+}
+
+TensorOrScalar saturated(const char* op, const TensorOrScalar& value, DType dtype) {
+  if (!is_floating_point(dtype)) {
+    check_fits(op, value, dtype);
+    return value;
+  }
+  const double largest = largest_finite(dtype);
+  if (value.is_scalar())
+    return std::isfinite(value.real()) && std::abs(value.real()) > largest
+               ? std::copysign(largest, value.real())
+               : value;
+  const Tensor& x = value.tensor();
+  if (is_floating_point(x.dtype()) ? largest_finite(x.dtype()) <= largest : dtype != DType::F16) return x;
+  // Only the value is limited: the gradient passes as it would through a conversion.
+  const Tensor given = x.detach();
+  return record(op, where(isfinite(given), clamp(given, -largest, largest), given), {x}, {},
+                [](GradContext& ctx) { ctx.give(0, ctx.grad()); });
 }
 
 Tensor div_or_zero(const Tensor& a, const Tensor& b) {
@@ -36,16 +57,6 @@ Tensor scaled_product(const Tensor& a, const Tensor& b, double factor, DType dty
       ctx.give(i, scaled_product(ctx.grad(), other, factor, promote(ctx.grad().dtype(), other.dtype())));
     }
   });
-}
-
-Tensor mul_add(const Tensor& a, const Tensor& b, const Tensor& c, DType dtype) {
-  return record("mul_add", map<formula::MulAdd>("mul_add", {a, b, c}, dtype), {a, b, c},
-                {{b, kFor<0>}, {a, kFor<1>}}, [](GradContext& ctx) {
-                  for (const int i : {0, 1}) {
-                    if (ctx.needs(i)) ctx.give(i, ctx.grad() * ctx.saved(i));
-                  }
-                  ctx.give(2, ctx.grad());
-                });
 }
 
 }  // namespace lockstep::detail

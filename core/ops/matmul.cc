@@ -102,6 +102,7 @@ Tensor give_product(GradContext& ctx, int input, const char* op, Factor a, Facto
                                     .out = data(out),
                                     .accumulate = deposit.accumulate,
                                     .alpha = deposit.factor,
+                                    .weight = deposit.weight,
                                     .wide_out = true,
                                     .row_sums = data(sums),
                                     .tf32 = thread_modes.tf32});

@@ -4,6 +4,7 @@
 
 #include <lockstep/core/random.h>
 #include <lockstep/core/tensor/checks.h>
+#include <lockstep/core/tensor/tensor_impl.h>
 #include <lockstep/kernels/runtime/capture.h>
 
 namespace lockstep {
@@ -64,12 +65,12 @@ Tensor multinomial(const Tensor& weights, int64_t num_samples, bool replacement)
 
   const int64_t draws = replacement ? num_samples : classes;
   const std::vector<double> uniform = rand({rows, draws}, {.dtype = DType::F64}).to_vector<double>();
-  std::vector<int64_t> picks(rows * num_samples);
+  const Tensor result = allocate(kMultinomial, {rows, num_samples}, DType::I64, Device::cpu());
+  const std::span picks(data<int64_t>(result), result.numel());
   const auto pick = replacement ? pick_with_replacement : pick_without_replacement;
   for (int64_t row = 0; row < rows; ++row)
     pick(row_of(values, row, classes), row_of(uniform, row, draws), row_of(picks, row, num_samples));
-  const Tensor result = tensor(picks, {.device = weights.device()});
-  return weights.dim() == 1 ? result : result.view({rows, num_samples});
+  return (weights.dim() == 1 ? result.view(-1) : result).to(weights.device());
 }
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include <lockstep/core/autograd/sum.h>
 #include <lockstep/core/checkpoint.h>
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/normalization.h>
@@ -32,16 +33,22 @@ struct Norm {
   bool centred = true;
 };
 
-/// `statistics` is [2, sets]: means, then biased variances.
+/// The rows of `statistics`, which has a column for each set.
+enum Statistic { kMeans, kVariances, kInverseStds, kStatisticCount };
+
 kernels::Normalize call_for(const Norm& norm, const Tensor& x, const Tensor& weight,
                             const Tensor& statistics) {
+  const auto row = [&](Statistic which) {
+    return kernels::advance(data(statistics), statistics.dtype(), which * norm.geometry.sets());
+  };
   return {.dtype = x.dtype(),
           .geometry = norm.geometry,
           .eps = norm.eps,
           .x = data(x),
           .weight = data(weight),
-          .mean = data(statistics),
-          .variance = kernels::advance(data(statistics), statistics.dtype(), norm.geometry.sets()),
+          .mean = row(kMeans),
+          .variance = row(kVariances),
+          .inverse_std = row(kInverseStds),
           .centred = norm.centred};
 }
 
@@ -56,14 +63,20 @@ Tensor allocate_channels_if(bool needed, const Norm& norm, const Tensor& x) {
 
 /// The normalisation in plain ops, which can be differentiated again, on [batch, group, channel, position].
 struct Plain {
-  Plain(const Norm& norm, const Tensor& input) : centred(norm.centred) {
+  Plain(const Norm& norm, const Tensor& input, const Tensor& statistics) : centred(norm.centred) {
     const NormGeometry& geometry = norm.geometry;
     const int64_t groups = std::max<int64_t>(geometry.groups, 1);
     shape = {geometry.batch, groups, geometry.channels / groups, geometry.spatial};
     within_set = geometry.per_channel() ? Dims{0, 3} : Dims{2, 3};
-    const Tensor deviations = centre(grouped(input));
-    inverse_std = rsqrt(mean(square(deviations)) + norm.eps);
-    z = deviations * inverse_std;
+    // The forward's statistics serve as a constant origin and unit. They cancel, and keep the squares in
+    // range.
+    const Shape per_set =
+        geometry.per_channel() ? Shape{geometry.channels, 1} : Shape{shape[0], groups, 1, 1};
+    const Tensor unit = statistics[kInverseStds].view(per_set);
+    const Tensor deviations = centre((grouped(input) - statistics[kMeans].view(per_set)) * unit);
+    const Tensor rest = rsqrt(mean(square(deviations)) + unit * norm.eps * unit);
+    inverse_std = rest * unit;
+    z = deviations * rest;
   }
 
   Tensor grouped(const Tensor& x) const { return widened("backward", x).reshape(shape); }
@@ -102,7 +115,7 @@ void fused_second_backward(GradContext& ctx, const Norm& norm) {
 
 /// The formulas of `kernels::SecondMoments`.
 void plain_second_backward(GradContext& ctx, const Norm& norm) {
-  const Plain p(norm, ctx.saved(kInput));
+  const Plain p(norm, ctx.saved(kInput), ctx.saved(kStatistics));
   const Shape shape = ctx.grad().shape();
   const Tensor weight = ctx.saved(kWeight);
   const Tensor dy = p.grouped(ctx.saved(kSavedIncoming));
@@ -144,7 +157,7 @@ void norm_backward(GradContext& ctx, const char* op, const Norm& norm) {
              }));
   }
   if (affine && thread_modes.grad) {
-    const Plain plain(norm, x);
+    const Plain plain(norm, x, statistics);
     const Tensor dy = plain.grouped(g);
     if (ctx.needs(kWeight)) dweight = Plain::by_channel(dy * plain.z);
     if (ctx.needs(kBias)) dbias = Plain::by_channel(dy);
@@ -178,7 +191,8 @@ Normalized normalize(const char* op, const Norm& norm, const Tensor& input, cons
     };
     return {record(op, y, {x, weight, bias}, {}, give_zeros), {}};
   }
-  const Tensor statistics = allocate(op, {2, norm.geometry.sets()}, compute_dtype(x.dtype()), x.device());
+  const Tensor statistics =
+      allocate(op, {kStatisticCount, norm.geometry.sets()}, compute_dtype(x.dtype()), x.device());
   kernels::Normalize call = call_for(norm, x, weight, statistics);
   call.bias = data(bias);
   call.y = data(y);
@@ -231,15 +245,42 @@ void update_running(const Tensor& mean, const Tensor& variance, const Tensor& st
                         .count = written(options.num_batches_tracked)});
 }
 
-Tensor with_running_statistics(const Tensor& x, const Tensor& mean, const Tensor& variance,
-                               const Tensor& weight, const Tensor& bias, double eps) {
-  Shape along = part(x.shape(), 1, x.dim());
-  std::fill(along.begin() + 1, along.end(), 1);
-  Tensor scale = rsqrt(channel_values(variance, x) + eps);
+/// (x - mean) * scale + bias. Folding the mean into the bias would lose x's last digits if the mean is large.
+Tensor with_running_statistics(const NormGeometry& geometry, const Tensor& input, const Tensor& running_mean,
+                               const Tensor& running_var, const Tensor& weight, const Tensor& given_bias,
+                               double eps) {
+  const char* op = "batch_norm";
+  const Tensor x = input.contiguous();
+  // A copy, since training may move the running mean before this op's backward.
+  const Tensor mean = channel_values(running_mean, x).clone();
+  const Tensor bias = channel_values(given_bias, x);
+  Tensor scale = rsqrt(channel_values(running_var, x) + eps);
   if (weight.defined()) scale = scale * channel_values(weight, x);
-  Tensor shift = -channel_values(mean, x) * scale;
-  if (bias.defined()) shift = shift + channel_values(bias, x);
-  return mul_add(x, scale.view(along), shift.view(along), x.dtype());
+  const Tensor y = allocate(op, x.shape(), x.dtype(), x.device());
+  if (x.numel() > 0) {
+    kernels::dispatch(op, x.device(),
+                      kernels::Normalize{.dtype = x.dtype(),
+                                         .geometry = geometry,
+                                         .x = data(x),
+                                         .bias = data(bias),
+                                         .mean = data(mean),
+                                         .inverse_std = data(scale),
+                                         .y = data(y),
+                                         .given_statistics = true});
+  }
+  enum { kX, kMean, kScale, kShift };
+  return record(op, y, {x, mean, scale, bias}, {{x, kFor<kScale>}, mean, scale}, [](GradContext& ctx) {
+    const Tensor& g = ctx.grad();
+    Shape along = part(g.shape(), 1, g.dim());
+    std::fill(along.begin() + 1, along.end(), 1);
+    const auto by_channel = [&](const Tensor& terms) {
+      return widened("backward", sum_to(terms, along)).flatten();
+    };
+    if (ctx.needs(kX)) ctx.give(kX, scaled_product(g, ctx.saved(kScale).view(along), 1, g.dtype()));
+    if (ctx.needs(kMean)) ctx.give(kMean, -by_channel(g) * ctx.saved(kScale));
+    if (ctx.needs(kScale)) ctx.give(kScale, by_channel(g * (ctx.saved(kX) - ctx.saved(kMean).view(along))));
+    if (ctx.needs(kShift)) ctx.give(kShift, by_channel(g));
+  });
 }
 
 }  // namespace
@@ -285,7 +326,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
     fail(op, ": num_batches_tracked must have one element, got ", count.shape());
   check_same_device(op, x, options.num_batches_tracked);
   if (!options.training)
-    return with_running_statistics(x, running_mean, running_var, weight, bias, options.eps);
+    return with_running_statistics(geometry, x, running_mean, running_var, weight, bias, options.eps);
   if (geometry.set_size() == 1)
     fail(op, ": training needs more than one value per channel, got ", x.shape(),
          "; use a larger batch or eval()");

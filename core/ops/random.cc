@@ -4,6 +4,7 @@
 
 #include <lockstep/core/capture/captured_step.h>
 #include <lockstep/core/ops/in_place.h>
+#include <lockstep/core/ops/loading.h>
 #include <lockstep/core/ops/random.h>
 #include <lockstep/core/random.h>
 #include <lockstep/core/tensor/checks.h>
@@ -145,14 +146,18 @@ Tensor draw_real(const char* op, RandomFill::Distribution distribution, const Sh
       .requires_grad_(options.requires_grad);
 }
 
-/// x = draw * scale + shift.
-Tensor redraw(const char* op, RandomFill::Distribution distribution, const Tensor& x, double scale,
-              double shift) {
-  check_floating(op, x);
-  begin_write(op, x, {});
-  const Tensor values = draw(op, {.distribution = distribution}, x.shape(), x.dtype(), x.device());
-  map_into<formula::MulAdd>(op, x, {values, scale, shift}, x.dtype());
-  return x;
+/// The least and the greatest value of `dtype` in [from, to). The greatest is also below `to` as the dtype
+/// rounds it, which is what `x < to` compares with, unless that would leave no value.
+std::pair<double, double> values_within(const char* op, double from, double to, DType dtype) {
+  const auto next_below = [dtype](double x) {
+    // Away from 0, the spacing is that below the next value, which may be twice that below x.
+    return x - spacing_below(dtype, x > 0 ? x : x == 0 ? 0 : std::nextafter(-x, INFINITY));
+  };
+  double least = rounded_to(dtype, from);
+  if (from == to) return {least, least};
+  if (least < from) least = -next_below(-least);
+  if (least >= to) fail(op, ": ", dtype, " has no value from ", exactly(from), " to below ", exactly(to));
+  return {least, std::max(least, next_below(rounded_to(dtype, to)))};
 }
 
 /// Dropout is linear and diagonal, so each of its derivatives is the same op with the same draw.
@@ -193,8 +198,7 @@ void Generator::load_state_dict(const StateDict& state) {
   kernels::refuse_in_capture(op);
   check_names(op, state, state_dict());
   const auto bits = [&](const char* key) {
-    check_shape(op, key, state.at(key), {});
-    return static_cast<uint64_t>(state.at(key).item<int64_t>());
+    return static_cast<uint64_t>(load_integer(op, key, state.at(key)));
   };
   GeneratorImpl restored(bits("seed"));
   restored.position.draws = bits("draws");
@@ -228,7 +232,8 @@ Tensor randn_like(const Tensor& other) {
 Tensor randint(int64_t low, int64_t high, const Shape& shape, const TensorOptions& options) {
   if (low >= high) fail("randint: low must be below high, got ", low, " and ", high);
   const DType dtype = options.dtype.value_or(DType::I64);
-  for (const int64_t bound : {low, high - 1}) check_fits("randint", bound, dtype);
+  check_holds_integers("randint", low, high - 1, dtype);
+  check_can_require_grad("randint", options.requires_grad, dtype);
   const RandomFill fill{.distribution = RandomFill::Distribution::Integer,
                         .low = low,
                         .range = static_cast<uint64_t>(high) - static_cast<uint64_t>(low)};
@@ -238,24 +243,48 @@ Tensor randint(int64_t low, int64_t high, const Shape& shape, const TensorOption
 Tensor randperm(int64_t n, const TensorOptions& options) {
   kernels::refuse_in_capture("randperm");
   if (n < 0) fail("randperm: n cannot be negative, got ", n);
-  if (n > 0) check_fits("randperm", n - 1, options.dtype.value_or(DType::I64));
-  const std::vector<int64_t> picks = randint(0, INT64_MAX, n).to_vector<int64_t>();
-  std::vector<int64_t> order(picks.size());
-  std::iota(order.begin(), order.end(), 0);
+  const DType dtype = options.dtype.value_or(DType::I64);
+  if (n > 0) check_holds_integers("randperm", 0, n - 1, dtype);
+  check_can_require_grad("randperm", options.requires_grad, dtype);
+  const Tensor drawn = randint(0, INT64_MAX, n);
+  const Tensor result = allocate("randperm", n, DType::I64, Device::cpu());
+  const int64_t* picks = data<int64_t>(drawn);
+  auto* order = data<int64_t>(result);
+  std::iota(order, order + n, 0);
   for (int64_t i = n - 1; i > 0; --i) std::swap(order[i], order[picks[i] % (i + 1)]);
-  return tensor(order, options);
+  return result.to(dtype).to(options.device).requires_grad_(options.requires_grad);
 }
 
 Tensor Tensor::uniform_(double from, double to) const {
+  const char* op = "uniform_";
   if (!(from <= to) || !std::isfinite(to - from))
-    fail("uniform_: needs finite bounds in order, got ", from, " and ", to);
-  return redraw("uniform_", RandomFill::Distribution::Uniform, *this, to - from, from);
+    fail(op, ": needs finite bounds in order, got ", from, " and ", to);
+  check_floating(op, *this);
+  for (const double bound : {from, to}) check_fits(op, bound, dtype());
+  const auto [least, greatest] = values_within(op, from, to, dtype());
+  begin_write(op, *this, {});
+  const Tensor values =
+      draw(op, {.distribution = RandomFill::Distribution::Uniform}, shape(), dtype(), device());
+  map_into<formula::MulAdd>(op, values, {values, to - from, from}, dtype());
+  map_into<formula::Clamp>(op, *this, {values, least, greatest},
+                           dtype());  // rounding may have reached a bound
+  return *this;
 }
 
 Tensor Tensor::normal_(double mean, double std) const {
+  const char* op = "normal_";
   if (!(std >= 0) || !std::isfinite(mean + std))
-    fail("normal_: needs a finite mean and a std of 0 or more, got ", mean, " and ", std);
-  return redraw("normal_", RandomFill::Distribution::Normal, *this, std, mean);
+    fail(op, ": needs a finite mean and a std of 0 or more, got ", mean, " and ", std);
+  check_floating(op, *this);
+  // Box-Muller reaches sqrt(-2 ln u) deviations, and the least u is 2^-24, or 2^-53 in f64.
+  const double reach = dtype() == DType::F64 ? 8.6 : 5.8;
+  if (std::abs(mean) + reach * std > largest_finite(dtype()))
+    fail(op, ": draws with a mean of ", mean, " and a std of ", std, " do not all fit into ", dtype());
+  begin_write(op, *this, {});
+  const Tensor values = draw(op, {.distribution = RandomFill::Distribution::Normal}, shape(),
+                             kernels::compute_dtype(dtype()), device());
+  map_into<formula::MulAdd>(op, *this, {values, std, mean}, dtype());
+  return *this;
 }
 
 Tensor dropout(const Tensor& x, double p, bool training) {

@@ -18,7 +18,7 @@ Tensor extreme(const char* op, Op kind, const Tensor& x, const Dims& dims, bool 
   const Tensor y = reduce(op, kind, x, axes, keepdim, x.dtype());
   return record(op, y, {x}, {x, y}, [dims, kept = axes.result_shape(true)](GradContext& ctx) {
     const Tensor chosen = ctx.saved(0) == ctx.saved(1).reshape(kept);
-    ctx.give(0, ctx.grad().reshape(kept) / chosen.sum(dims, true) * chosen);
+    ctx.give(0, widened("backward", ctx.grad()).reshape(kept) / chosen.sum(dims, true) * chosen);
   });
 }
 
@@ -26,12 +26,13 @@ Tensor position_of(const char* op, Op kind, const Tensor& x, std::optional<int> 
   return reduce(op, kind, x, Axes(op, x.shape(), dim ? Dims(*dim) : Dims()), keepdim, DType::I64);
 }
 
-/// In the compute type.
-Tensor euclidean_norm(const char* op, const Tensor& x, const Axes& axes, bool keepdim) {
-  const Tensor y =
-      map<formula::Sqrt>(op, {reduce(op, Op::SumOfSquares, x, axes, keepdim, compute_dtype(x.dtype()))});
-  return record(op, y, {x}, {x, y}, [kept = axes.result_shape(true)](GradContext& ctx) {
-    ctx.give(0, ctx.saved(0) * div_or_zero(ctx.grad(), ctx.saved(1)).reshape(kept));
+/// sqrt(sum(x^2) / divisor), in the compute type.
+Tensor euclidean_norm(const char* op, const Tensor& x, const Axes& axes, bool keepdim, double divisor = 1) {
+  const Tensor y = reduce(op, Op::SumOfSquares, x, axes, keepdim, compute_dtype(x.dtype()), divisor, true);
+  return record(op, y, {x}, {x, y}, [kept = axes.result_shape(true), divisor](GradContext& ctx) {
+    // x / y comes first, since it stays near 1 whatever the size of x.
+    const Tensor direction = div_or_zero(ctx.saved(0), ctx.saved(1).reshape(kept));
+    ctx.give(0, scaled_product(direction, ctx.grad().reshape(kept), 1 / divisor, direction.dtype()));
   });
 }
 
@@ -46,7 +47,8 @@ struct Deviations {
       : axes(op, x.shape(), dims),
         freedom(std::max(0.0, static_cast<double>(axes.count()) - static_cast<double>(correction))),
         values(widened(op, x)) {
-    values = values - values.mean(dims, true);
+    // The second round takes out what rounding the mean has left, so that equal values deviate by exactly 0.
+    for (int round = 0; round < 2; ++round) values = values - values.mean(dims, true);
   }
 
   Axes axes;
@@ -69,12 +71,18 @@ Tensor Tensor::mean(const Dims& dims, bool keepdim) const {
 
 Tensor Tensor::var(const Dims& dims, int64_t correction, bool keepdim) const {
   const Deviations d("var", *this, dims, correction);
-  return scaled_sum("var", square(d.values), d.axes, keepdim, autocast_wide(dtype()), d.freedom);
+  const Tensor y =
+      reduce("var", Op::SumOfSquares, d.values, d.axes, keepdim, autocast_wide(dtype()), d.freedom);
+  return record("var", y, {d.values}, {d.values},
+                [kept = d.axes.result_shape(true), factor = 2 / d.freedom](GradContext& ctx) {
+                  const Tensor x = ctx.saved(0);
+                  ctx.give(0, scaled_product(ctx.grad().reshape(kept), x, factor, x.dtype()));
+                });
 }
 
 Tensor Tensor::std(const Dims& dims, int64_t correction, bool keepdim) const {
   const Deviations d("std", *this, dims, correction);
-  return (euclidean_norm("std", d.values, d.axes, keepdim) / std::sqrt(d.freedom)).to(autocast_wide(dtype()));
+  return euclidean_norm("std", d.values, d.axes, keepdim, d.freedom).to(autocast_wide(dtype()));
 }
 
 Tensor Tensor::norm(double p, const Dims& dims, bool keepdim) const {
@@ -86,7 +94,11 @@ Tensor Tensor::norm(double p, const Dims& dims, bool keepdim) const {
   const Tensor magnitude = abs(widened("norm", *this));
   if (p == 1) return magnitude.sum(dims, keepdim).to(result);
   if (std::isinf(p)) return magnitude.amax(dims, keepdim).to(result);
-  return power_of_magnitude(power_of_magnitude(magnitude, p).sum(dims, keepdim), 1 / p).to(result);
+  // In units of the largest element, no power overflows and not all of them underflow.
+  const Tensor largest = magnitude.detach().amax(dims, true);
+  const Tensor unit = where(isfinite(largest) & (largest > 0), largest, 1);
+  const Tensor total = power_of_magnitude(magnitude / unit, p).sum(dims, true);
+  return (power_of_magnitude(total, 1 / p) * unit).view(axes.result_shape(keepdim)).to(result);
 }
 
 Tensor Tensor::logsumexp(const Dims& dims, bool keepdim) const {

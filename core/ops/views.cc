@@ -71,20 +71,10 @@ struct Range {
   }
 };
 
-Tensor sliced(const Tensor& x, const Range& range);
-
-/// The transpose of slicing: `x` inside zeros.
-Tensor embedded(const Tensor& x, const Shape& shape, const Range& range) {
-  const Tensor out = zeros(shape, {.dtype = x.dtype(), .device = x.device()});
-  copy_into(range.of(out), x);
-  return record("slice", out, {x}, {}, [range](GradContext& ctx) { ctx.give(0, sliced(ctx.grad(), range)); });
-}
-
 /// The slices of one tensor add their gradients to one array, so a loop over x[t] has a linear backward.
 Tensor sliced(const Tensor& x, const Range& range) {
   return record("slice", range.of(x), {x}, {}, [range](GradContext& ctx) {
-    if (thread_modes.grad) return ctx.give(0, embedded(ctx.grad(), ctx.input_shape(0), range));
-    ctx.give_to_view(0, ctx.grad(), [&](const Tensor& whole) { return range.of(whole); });
+    ctx.give_to_view(0, ctx.grad(), [range](const Tensor& whole) { return sliced(whole, range); });
   });
 }
 

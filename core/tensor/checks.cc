@@ -1,20 +1,27 @@
 #include <algorithm>
 #include <array>
+#include <cfloat>
 #include <charconv>
+#include <cmath>
 
 #include <lockstep/core/tensor/checks.h>
+#include <lockstep/kernels/math/element.h>
 
 namespace lockstep::detail {
 namespace {
 
-std::string names_only_in(const StateDict& these, const StateDict& those) {
-  constexpr int kMostListed = 10;
-  std::string list;
-  int count = 0;
-  for (const auto& [name, tensor] : these) {
-    if (!those.contains(name) && ++count <= kMostListed) list += (count == 1 ? "" : ", ") + name;
-  }
-  return count > kMostListed ? concat(list, " and ", count - kMostListed, " more") : list;
+/// Of a floating-point dtype, as `std::numeric_limits` counts them.
+struct Format {
+  int digits;
+  int min_exponent;
+  double largest;
+};
+
+Format format_of(DType dtype) {
+  if (dtype == DType::F16) return {11, -13, 65504};
+  if (dtype == DType::BF16) return {8, FLT_MIN_EXP, 0x1.FEp127};
+  if (dtype == DType::F32) return {FLT_MANT_DIG, FLT_MIN_EXP, FLT_MAX};
+  return {DBL_MANT_DIG, DBL_MIN_EXP, DBL_MAX};
 }
 
 }  // namespace
@@ -80,7 +87,42 @@ void check_sizes(const char* op, const Shape& shape) {
   }
 }
 
+double largest_finite(DType dtype) { return format_of(dtype).largest; }
+
+double rounded_to(DType dtype, double value) {
+  return kernels::visit_dtype(
+      dtype, [&]<class T>(T) { return kernels::convert<double>(kernels::convert<T>(value)); });
+}
+
+double spacing_below(DType dtype, double value) {
+  int exponent = 0;
+  if (std::frexp(value, &exponent) == 0.5) --exponent;
+  const Format format = format_of(dtype);
+  return std::ldexp(
+      1.0, (value == 0 ? format.min_exponent : std::max(exponent, format.min_exponent)) - format.digits);
+}
+
+void check_holds_integers(const char* op, int64_t low, int64_t high, DType dtype) {
+  if (category(dtype) == 1) {
+    for (const int64_t bound : {low, high}) check_fits(op, bound, dtype);
+    return;
+  }
+  const int64_t most = dtype == DType::Bool ? 1 : int64_t{1} << format_of(dtype).digits;
+  const int64_t least = dtype == DType::Bool ? 0 : -most;
+  if (low < least || high > most)
+    fail(op, ": ", dtype, " holds the integers from ", least, " to ", most, ", but not all from ", low,
+         " to ", high, "; use a wider dtype");
+}
+
+void check_can_require_grad(const char* op, bool requires_grad, DType dtype) {
+  if (requires_grad && !is_floating_point(dtype))
+    fail(op, ": requires_grad needs a floating-point dtype, got ", dtype);
+}
+
 void check_fits(const char* op, const TensorOrScalar& value, DType dtype) {
+  if (value.is_scalar() && is_floating_point(dtype) && std::isfinite(value.real()) &&
+      std::isinf(rounded_to(dtype, value.real())))
+    fail(op, ": ", value.real(), " does not fit into ", dtype, ", which ends at ", largest_finite(dtype));
   if (!value.is_scalar() || category(dtype) != 1 || (dtype == DType::I64 && value.dtype() == DType::I64))
     return;
   const double end = dtype == DType::U8 ? 0x1p8 : dtype == DType::I32 ? 0x1p31 : 0x1p63;
@@ -119,9 +161,24 @@ std::string exactly(double value) {
           std::to_chars(text.data(), text.data() + text.size(), value, std::chars_format::general).ptr};
 }
 
+std::string list_names(const std::vector<std::string>& names) {
+  const size_t listed = std::min<size_t>(names.size(), 10);
+  std::string list;
+  for (size_t i = 0; i < listed; ++i) list += (i == 0 ? "" : ", ") + names[i];
+  return listed < names.size() ? concat(list, " and ", names.size() - listed, " more") : list;
+}
+
+std::vector<std::string> names_only_in(const StateDict& these, const StateDict& those) {
+  std::vector<std::string> names;
+  for (const auto& [name, tensor] : these) {
+    if (!those.contains(name)) names.push_back(name);
+  }
+  return names;
+}
+
 void check_names(const char* op, const StateDict& state, const StateDict& expected) {
-  const std::string missing = names_only_in(expected, state);
-  const std::string unexpected = names_only_in(state, expected);
+  const std::string missing = list_names(names_only_in(expected, state));
+  const std::string unexpected = list_names(names_only_in(state, expected));
   if (missing.empty() && unexpected.empty()) return;
   fail(op, ": the names do not match", missing.empty() ? "" : "; missing: ", missing,
        unexpected.empty() ? "" : "; unexpected: ", unexpected);

@@ -28,8 +28,20 @@ int category(DType dtype);
 
 /// Refuses negative sizes, and a count of bytes that could overflow.
 void check_sizes(const char* op, const Shape& shape);
-/// Refuses a number that an integer `dtype` cannot hold. Tensors pass.
+/// The largest finite value of a floating-point dtype.
+double largest_finite(DType dtype);
+/// `value` as a floating-point dtype holds it.
+double rounded_to(DType dtype, double value);
+/// The distance from a floating-point dtype's positive `value` to its next smaller one.
+double spacing_below(DType dtype, double value);
+
+/// Refuses a number that is beyond the range of an integer `dtype`, or that is finite and would become
+/// infinite. Tensors pass.
 void check_fits(const char* op, const TensorOrScalar& value, DType dtype);
+/// Refuses a dtype that does not hold every integer from `low` to `high` exactly.
+void check_holds_integers(const char* op, int64_t low, int64_t high, DType dtype);
+/// Refuses `requires_grad` for a dtype that cannot have it, before the op has drawn or allocated anything.
+void check_can_require_grad(const char* op, bool requires_grad, DType dtype);
 void check_floating(const char* op, const Tensor& x);
 /// These two pass if `b` is undefined.
 void check_same_device(const char* op, const Tensor& a, const Tensor& b);
@@ -41,6 +53,9 @@ void check_probability(const char* op, const char* what, double value);
 /// The shortest text that reads back as `value`.
 std::string exactly(double value);
 
+/// The first ten, and how many more there are.
+std::string list_names(const std::vector<std::string>& names);
+std::vector<std::string> names_only_in(const StateDict& these, const StateDict& those);
 /// Refuses a state in which a name of `expected` is missing, or that has any other name.
 void check_names(const char* op, const StateDict& state, const StateDict& expected);
 

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/map.h>
 #include <lockstep/core/tensor/op_observer.h>
@@ -7,9 +9,6 @@
 namespace lockstep::detail {
 namespace {
 
-/// A 0-d CPU tensor may join tensors on any device, as in PyTorch.
-bool is_host_scalar(const Tensor& tensor) { return tensor.dim() == 0 && tensor.device().is_cpu(); }
-
 kernels::Map::Input constant(const TensorOrScalar& value) {
   if (value.is_scalar()) return {.real = value.real(), .integer = value.integer()};
   const Tensor& tensor = value.tensor();
@@ -17,12 +16,17 @@ kernels::Map::Input constant(const TensorOrScalar& value) {
           .integer = kernels::load<int64_t>(data(tensor), tensor.dtype(), 0)};
 }
 
+/// Whether `value` is so large or so small that it would become infinite or 0 as `rounded`.
+bool is_lost(double value, double rounded) {
+  return std::isinf(rounded) != std::isinf(value) || (rounded == 0) != (value == 0);
+}
+
 /// A number or a 0-d tensor as `dtype` holds it, so that `x == 0.1` finds the elements that were set to 0.1.
 TensorOrScalar rounded(const TensorOrScalar& value, DType dtype) {
   if (!is_floating_point(dtype)) return value;
   if (!value.is_scalar()) return value.tensor().dim() == 0 ? value.tensor().detach().to(dtype) : value;
-  return kernels::visit_dtype(
-      dtype, [&]<class T>(T) { return kernels::convert<double>(kernels::convert<T>(value.real())); });
+  const double held = rounded_to(dtype, value.real());
+  return is_lost(value.real(), held) ? value : held;
 }
 
 }  // namespace
@@ -54,6 +58,9 @@ void map_into(const char* op, int formula, const Tensor& out, Operands operands,
     const TensorOrScalar& operand = operands.begin()[k];
     if (operand.is_scalar() || is_host_scalar(operand.tensor())) {
       call.inputs[k] = constant(operand);
+      // 1e-30 * 1e40 fits a float, though 1e40 does not.
+      const double real = call.inputs[k].real;
+      if (call.compute == DType::F32 && is_lost(real, static_cast<float>(real))) call.compute = DType::F64;
       continue;
     }
     const TensorImpl& input = operand.tensor().impl();

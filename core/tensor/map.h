@@ -10,6 +10,9 @@ namespace lockstep::detail {
 
 namespace formula = kernels::formula;
 
+/// A 0-d CPU tensor may join tensors on any device, as in PyTorch.
+inline bool is_host_scalar(const Tensor& tensor) { return tensor.dim() == 0 && tensor.device().is_cpu(); }
+
 /// The dtype that PyTorch gives a mix of operands. Scalars and 0-d tensors can raise the category (from
 /// integer to floating point, say), but not the width.
 DType result_type(Operands operands);

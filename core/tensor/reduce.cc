@@ -33,7 +33,7 @@ Shape Axes::result_shape(bool keepdim) const {
 }
 
 Tensor reduce(const char* op, Reduce::Op kind, const Tensor& x, const Axes& axes, bool keepdim, DType dtype,
-              double divisor) {
+              double divisor, bool root) {
   const auto modes = plain_modes();
   const Shape result_shape = axes.result_shape(keepdim);
   if (axes.count() == 0 && !Reduce{.op = kind}.sums())
@@ -46,6 +46,7 @@ Tensor reduce(const char* op, Reduce::Op kind, const Tensor& x, const Axes& axes
   const Shape& shape = x.shape();
   int dim = shape.size();
   int64_t inner = 1;
+  const DType between = is_floating_point(x.dtype()) ? DType::F64 : DType::I64;
   const auto take = [&](bool reduced) {
     int64_t product = 1;
     for (; dim > 0 && (axes.contains(dim - 1) == reduced || shape[dim - 1] == 1); --dim)
@@ -57,7 +58,9 @@ Tensor reduce(const char* op, Reduce::Op kind, const Tensor& x, const Axes& axes
     const int64_t length = take(true);
     const bool last = (remaining /= length) == 1;
     Tensor out = last ? allocate(op, result_shape, dtype, x.device())
-                      : allocate(op, values.numel() / length, kernels::compute_dtype(x.dtype()), x.device());
+                      : allocate(op, values.numel() / length, between, x.device());
+    // A mean is a mean of means, which cannot overflow on the way.
+    const double share = last ? divisor : divisor > 1 ? static_cast<double>(length) : 1;
     kernels::dispatch(op, x.device(),
                       Reduce{.op = kind,
                              .in = data(values),
@@ -67,10 +70,12 @@ Tensor reduce(const char* op, Reduce::Op kind, const Tensor& x, const Axes& axes
                              .outer = out.numel() / inner,
                              .length = length,
                              .inner = inner,
-                             .divisor = last ? divisor : 1});
+                             .divisor = share,
+                             .root = root});
     if (last) return out;
     values = std::move(out);
-    if (kind == Reduce::Op::SumOfSquares) kind = Reduce::Op::Sum;
+    divisor /= share;
+    if (kind == Reduce::Op::SumOfSquares && !root) kind = Reduce::Op::Sum;
   }
 }
 

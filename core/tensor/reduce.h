@@ -24,7 +24,8 @@ class Axes {
 };
 
 /// Not recorded. With nothing to reduce a sum is 0 / `divisor`, and an extreme is an error.
+/// With `root`, the result is the square root of that sum.
 Tensor reduce(const char* op, kernels::Reduce::Op kind, const Tensor& x, const Axes& axes, bool keepdim,
-              DType dtype, double divisor = 1);
+              DType dtype, double divisor = 1, bool root = false);
 
 }  // namespace lockstep::detail

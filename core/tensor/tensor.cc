@@ -14,6 +14,11 @@ void Tensor::refuse_undefined() {
       "produced");
 }
 
+void Tensor::refuse_host_copy() const {
+  throw OutOfMemoryError(
+      concat("to_vector: the host has no memory for a copy of ", shape(), "; read it in slices"));
+}
+
 const Shape& Tensor::shape() const& { return impl().shape; }
 const Shape& Tensor::strides() const& { return impl().strides; }
 DType Tensor::dtype() const { return impl().dtype; }

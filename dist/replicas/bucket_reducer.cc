@@ -147,6 +147,12 @@ Report BucketReducer::compare(const char* op, const std::string& action, Report 
                  " but not on rank ", rank - with(Report::kWanted),
                  "; pass the same parameters on all ranks");
       }
+      if ((flags & Report::kSpoiled) != 0) {
+        mismatch(op, ": the gradient of ", members_[i].tensor.name(),
+                 " comes from a backward that failed part of the "
+                 "way on rank ",
+                 rank, "; call zero_grad() and compute it again");
+      }
       // A sum that some rank has dropped since has to be formed again.
       all.flags[i] |=
           flags | ((differences & (Report::kPlain | Report::kWeighted)) != 0 ? Report::kUnsent : 0);
@@ -166,7 +172,7 @@ Report BucketReducer::compare(const char* op, const std::string& action, Report 
            "declare it with dist::mark_local");
     }
     all.facts.has_local_gradient |= report.facts.has_local_gradient;
-    all.facts.has_loss_scale |= report.facts.has_loss_scale;
+    SharedScales::merge(op, all.facts.scales, report.facts.scales, rank);
   }
   return all;
 }
@@ -209,12 +215,11 @@ void BucketReducer::finish_queue() {
 void BucketReducer::begin_backward(const BackwardPlan& plan, const std::shared_ptr<LossScale>& scale) {
   if (syncing_) fail("backward: it was called inside a backward with {.sync = true}; use grad() there");
   for (Replica& replica : replicas_) replica.refresh_buckets();
-  if (plan.sync) begin_sync(plan);
-  if (scale) last_scale_ = scale;
+  if (plan.sync) begin_sync(plan, scale);
 }
 
 /// Agrees on the buckets that this backward reduces, and counts the gradients that each has to wait for.
-void BucketReducer::begin_sync(const BackwardPlan& plan) {
+void BucketReducer::begin_sync(const BackwardPlan& plan, const std::shared_ptr<LossScale>& scale) {
   Report own = own_report(&plan.weights);
   std::vector<bool> is_target(members_.size());
   for (const Leaf* leaf : plan.targets) {
@@ -230,7 +235,12 @@ void BucketReducer::begin_sync(const BackwardPlan& plan) {
   if (plan.inputs.empty()) {
     for (uint8_t& flags : own.flags) flags |= Report::kWanted;
   }
-  enqueue(compare("backward", "backward with {.sync = true}", std::move(own)));
+  SharedScales scales(scale);
+  scales.describe(own.facts.scales);
+  const Report all = compare("backward", "backward with {.sync = true}", std::move(own));
+  enqueue(all);
+  sync_scales_ = std::move(scales);
+  sync_scales_report_ = all.facts.scales;
 
   for (Member& member : members_) member.awaited_by = nullptr;
   for (Queued& queued : queue_) {
@@ -252,6 +262,10 @@ void BucketReducer::gradient_ready(const Leaf& leaf) {
 void BucketReducer::end_backward() {
   if (!syncing_) return;
   finish_queue();
+  // Only now, since the walk must end with the scale that it began with.
+  const SharedScales scales = std::exchange(sync_scales_, SharedScales());
+  if (!members_.empty())
+    scales.equalize(group_.impl(), sync_scales_report_, members_.front().tensor.device());
   syncing_ = false;
 }
 
@@ -281,15 +295,6 @@ void BucketReducer::check_written(const Report& all) {
   }
 }
 
-/// A rank whose own backward reached none of the leaves still has to move its loss scale with the others.
-void BucketReducer::adopt_loss_scale(std::span<Leaf* const> leaves) const {
-  const std::shared_ptr<LossScale> scale = last_scale_.lock();
-  const auto holder = std::ranges::find_if(leaves, &Leaf::has_grad);
-  if (!scale || holder == leaves.end()) return;
-  (*holder)->gradient.note_scale(scale);
-  scale->new_backward = true;
-}
-
 bool BucketReducer::reduce(const Use& use) {
   const char* op = use.is_step ? "step" : "clip_grad_norm_";
   if (syncing_) fail(op, ": it was called inside a backward with {.sync = true}; call it afterwards");
@@ -303,12 +308,13 @@ bool BucketReducer::reduce(const Use& use) {
   for (const Leaf* leaf : use.leaves) {
     mark(own, leaf, Report::kWanted);
     if (!leaf->has_grad()) continue;
-    if (!leaf->gradient.scales().empty()) own.facts.has_loss_scale = 1;
+    if (leaf->gradient.is_spoiled()) mark(own, leaf, Report::kSpoiled);
     if (leaf->local) own.facts.has_local_gradient = 1;
     if (!leaf->local && leaf->reducer != this && own.uncovered.empty())
       own.uncovered = leaf->describe(concat("a parameter of shape ", leaf->shape));
   }
-  const bool has_own_scale = own.facts.has_loss_scale != 0;
+  const SharedScales scales = use.is_step ? SharedScales(use.leaves) : SharedScales();
+  scales.describe(own.facts.scales);
   const Report all = compare(op, use.action, std::move(own));
   enqueue(all);
   try {
@@ -319,7 +325,8 @@ bool BucketReducer::reduce(const Use& use) {
   }
   if (use.is_step) {
     check_written(all);
-    if (all.facts.has_loss_scale != 0 && !has_own_scale) adopt_loss_scale(use.leaves);
+    scales.equalize(group_.impl(), all.facts.scales, use.leaves.front()->device);
+    scales.adopt(use.leaves, all.facts.scales);
     for (const Leaf* leaf : use.leaves) {
       if (Member* member = member_of(leaf); member != nullptr && leaf->has_grad() && leaf->shape.numel() > 0)
         ++member->expected_version;  // by this step

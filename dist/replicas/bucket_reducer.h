@@ -15,6 +15,7 @@
 #include <unordered_map>
 
 #include <lockstep/dist/replicas/equalize.h>
+#include <lockstep/dist/replicas/loss_scales.h>
 #include <lockstep/dist/replicas/replica.h>
 #include <lockstep/dist/replicas/report.h>
 
@@ -60,14 +61,13 @@ class BucketReducer final : public Reducer {
   /// Collective: the ranks' reports, checked against each other and merged into one.
   Report compare(const char* op, const std::string& action, Report own);
 
-  void begin_sync(const BackwardPlan& plan);
+  void begin_sync(const BackwardPlan& plan, const std::shared_ptr<LossScale>& scale);
   /// Queues the buckets that hold a gradient which is wanted and not yet reduced.
   void enqueue(const Report& all);
   void start_ready();
   void finish_queue();
 
   void check_written(const Report& all);
-  void adopt_loss_scale(std::span<Leaf* const> leaves) const;
 
   dist::ProcessGroup group_;
   std::list<Replica> replicas_;
@@ -77,8 +77,9 @@ class BucketReducer final : public Reducer {
 
   std::vector<Queued> queue_;
   size_t started_ = 0;
-  bool syncing_ = false;  ///< a sync backward is under way
-  std::weak_ptr<LossScale> last_scale_;
+  bool syncing_ = false;      ///< a sync backward is under way
+  SharedScales sync_scales_;  ///< of that backward
+  Report::Scales sync_scales_report_;
   DriftCheck drift_;
   int64_t steps_ = 0;
 };

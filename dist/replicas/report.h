@@ -19,14 +19,24 @@ struct Report {
     kWeighted = 8,  ///< the same, with weights
     kUnsent = 16,   ///< that gradient has yet to be reduced
     kWritten = 32,  ///< by something other than an optimizer, since the last step; or due for an audit
+    kSpoiled = 64,  ///< its gradient, by a backward that failed
+  };
+
+  /// Of the loss scales that the call concerns; see loss_scales.h.
+  struct Scales {
+    int64_t count = 0;              ///< once merged, -1 if the ranks' counts differ
+    uint64_t growth_intervals = 0;  ///< a digest
+    int32_t is_used = 0;
+    int16_t may_differ = 0;
+    int16_t new_backward = 0;
   };
 
   struct Facts {
     uint64_t layout = 0;  ///< a digest of the buckets
     int64_t bytes = 0;    ///< that it has communicated so far
     uint64_t tensors = 0;
-    uint32_t has_local_gradient = 0;
-    uint32_t has_loss_scale = 0;
+    uint64_t has_local_gradient = 0;
+    Scales scales = {};
   };
 
   Facts facts = {};

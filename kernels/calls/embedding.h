@@ -3,6 +3,7 @@
 #include <bit>
 
 #include <lockstep/kernels/calls/indexing.h>
+#include <lockstep/kernels/math/weight.h>
 #include <lockstep/kernels/runtime/runtime.h>
 
 namespace lockstep::kernels {
@@ -20,6 +21,7 @@ struct EmbeddingGrad {
   void* out = nullptr;      ///< in the compute type
   bool accumulate = false;  ///< adds to `out`
   double alpha = 1;
+  const double* weight = nullptr;  ///< optional: in device memory, and in place of `alpha`
 
   void on_cpu() const;
   void on_cuda(cuda::Stream& stream) const;

@@ -28,6 +28,9 @@ struct Gemm {
   void* out = nullptr;         ///< contiguous
   bool accumulate = false;     ///< adds to `out`, which must be f32 or f64
   double alpha = 1;
+  /// Only on a GPU, with `wide_out` and a batch of 1: a weight in device memory, in place of `alpha`. A
+  /// weight of 0 discards the product, even if that is NaN.
+  const double* weight = nullptr;
   int64_t groups = 1;        ///< how many such batches there are; above 1 only if `takes_groups`
   bool interleaved = false;  ///< `out` is stored as [groups, m, batch, n]; only if `takes_groups`
   bool wide_out = false;     ///< `out` is in the compute type; not with a bias

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <cmath>
+
 #include <lockstep/kernels/dtype.h>
+#include <lockstep/kernels/math/host_device.h>
 #include <lockstep/kernels/runtime/runtime.h>
 
 namespace lockstep::kernels {
@@ -30,6 +33,20 @@ struct NormGeometry {
   }
 };
 
+/// A set's mean and biased variance.
+template <class C>
+struct Moments {
+  C mean;
+  C variance;
+
+  /// From a first estimate of the mean, and the means of the distances from it and of their squares. The
+  /// distances are small, so they correct the estimate's rounding: equal elements get exactly their value.
+  LOCKSTEP_HD static Moments around(C estimate, C distance, C squared_distance) {
+    const C spread = squared_distance - distance * distance;
+    return {estimate + distance, spread < 0 ? 0 : spread};
+  }
+};
+
 /// y = (x - mean) / sqrt(variance + eps) * weight + bias, for a non-empty x. Statistics (one per set),
 /// weight and bias (one per channel, optional) are in the dtype's compute type.
 struct Normalize {
@@ -40,9 +57,33 @@ struct Normalize {
   const void* weight = nullptr;
   const void* bias = nullptr;
   void* mean = nullptr;
-  void* variance = nullptr;  ///< biased
+  void* variance = nullptr;     ///< biased
+  void* inverse_std = nullptr;  ///< 1 / sqrt(variance + eps), which is right even if the variance overflows
   void* y = nullptr;
   bool centred = true;  ///< false takes the mean to be 0, which is RMS norm; only with layer norm's geometry
+  /// `mean` and `inverse_std` are read instead of measured; only with batch norm's geometry.
+  bool given_statistics = false;
+
+  /// If a set's squares overflow, it is measured again with its elements multiplied by this.
+  template <class C>
+  LOCKSTEP_HD static constexpr C shrink_factor() {
+    return static_cast<C>(sizeof(C) == sizeof(float) ? 0x1p-80 : 0x1p-600);
+  }
+
+  /// `inverse_std`, from the variance of the elements times `shrink`.
+  template <class C>
+  LOCKSTEP_HD C inverse_std_of(C shrunk_variance, C shrink) const {
+    const C whole = shrunk_variance / shrink / shrink;
+    return std::isfinite(whole) ? 1 / std::sqrt(whole + static_cast<C>(eps))
+                                : shrink / std::sqrt(shrunk_variance);
+  }
+
+  template <class C>
+  LOCKSTEP_HD void write_statistics(int64_t set, C set_mean, C shrunk_variance, C shrink) const {
+    static_cast<C*>(mean)[set] = set_mean;
+    static_cast<C*>(variance)[set] = shrunk_variance / shrink / shrink;
+    static_cast<C*>(inverse_std)[set] = inverse_std_of(shrunk_variance, shrink);
+  }
 
   void on_cpu() const;
   void on_cuda(cuda::Stream& stream) const;

@@ -64,15 +64,20 @@ struct AveragePool {
     const int64_t column = i % out_width;
     const int64_t row = i / out_width % out_height;
     const int64_t plane = i / out_width / out_height * in_height * in_width;
+    const auto taps = static_cast<T>(rows.size * columns.size);
     T sum = 0;
+    T sum_of_shares = 0;  // rounds more often, but cannot overflow
     for (int64_t r = 0; r < rows.size; ++r) {
       const int64_t h = transposed ? rows.reader(row, r) : rows.source(row, r);
       for (int64_t s = 0; h >= 0 && s < columns.size; ++s) {
         const int64_t w = transposed ? columns.reader(column, s) : columns.source(column, s);
-        if (w >= 0) sum += load<T>(in, dtype, plane + h * in_width + w);
+        if (w < 0) continue;
+        const T value = load<T>(in, dtype, plane + h * in_width + w);
+        sum += value;
+        sum_of_shares += value * (1 / taps);
       }
     }
-    store(out, dtype, i, sum / static_cast<T>(rows.size * columns.size));
+    store(out, dtype, i, std::isfinite(sum) ? sum / taps : sum_of_shares);
   }
 };
 

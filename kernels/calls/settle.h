@@ -162,6 +162,17 @@ LOCKSTEP_HD void settle_scale(const ScaleUpdate& update, bool overflow, bool app
   }
 }
 
+/// The same outside a step, from one gradient's norm. A `ForEach` of one item runs it.
+struct SettleScale {
+  ScaleUpdate update = {};
+  const double* norm = nullptr;
+  bool applied = false;
+
+  LOCKSTEP_KERNEL_CODE void operator()(int64_t /*item*/) const {
+    settle_scale(update, !std::isfinite(*norm), applied);
+  }
+};
+
 template <class Team>
 LOCKSTEP_KERNEL_CODE void settle_step(const Team& team, const Settle& call) {
   bool overflow = false;

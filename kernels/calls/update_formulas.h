@@ -3,9 +3,11 @@
 // The arithmetic of the update's two passes, for both backends.
 
 #include <cmath>
+#include <limits>
 
 #include <lockstep/kernels/calls/update.h>
 #include <lockstep/kernels/math/element.h>
+#include <lockstep/kernels/math/weight.h>
 
 namespace lockstep::kernels {
 
@@ -33,16 +35,10 @@ struct SumOfSquares {
   }
 };
 
-/// What an incoming gradient is multiplied by. A negative weight poisons it, which skips the step.
+/// What an incoming gradient is multiplied by.
 template <class T>
 LOCKSTEP_HD T accumulation_factor(const Accumulate& call) {
-  const double weight = call.weight != nullptr ? *call.weight : 1.0;
-  return static_cast<T>(weight < 0 ? NAN : weight / (call.scale != nullptr ? *call.scale : 1.0F));
-}
-
-template <class T>
-LOCKSTEP_HD T weighted(T incoming, T factor) {
-  return factor == 0 ? 0 : incoming * factor;
+  return static_cast<T>(weight_or(call.weight, 1) / (call.scale != nullptr ? *call.scale : 1.0F));
 }
 
 /// The factor that makes a slot's buffer the true gradient; 0 if its total weight is 0.
@@ -85,13 +81,26 @@ LOCKSTEP_HD Coefficients<T> narrow(const Coefficients<double>& c) {
           T(c.take1), T(c.keep2), T(c.take2),       T(c.step_size), T(c.root_correction), T(c.eps)};
 }
 
+/// A chunk with a smaller norm has no gradient whose square could overflow a second moment.
+constexpr double kHarmlessNorm = 0x1p60;
+
 /// Updates one element. Adam has two moments, SGD with momentum one, and plain SGD none.
-template <int Moments, class T>
+///
+/// A finite gradient can overflow Adam's second moment, and the weight would then never move again. If
+/// `Guarded`, such a gradient counts as the largest one that fits. Adam's step hardly depends on a gradient's
+/// size.
+template <int Moments, bool Guarded = true, class T>
 LOCKSTEP_HD void update_element(const Coefficients<T>& c, T grad, T& weight, T& first, T& second) {
-  const T g = grad * c.grad_factor + weighted(weight, c.decay);  // a weight may be a mask of -inf
+  T g = grad * c.grad_factor + weighted(weight, c.decay);  // a weight may be a mask of -inf
   if constexpr (Moments == 2) {
+    constexpr T kLargest = std::numeric_limits<T>::max();
+    const T kept = c.keep2 * second;
+    second = kept + c.take2 * g * g;
+    if (Guarded && second > kLargest) {
+      g = std::copysign(std::sqrt(std::fmax(kLargest - kept, T{0})) / std::sqrt(c.take2), g);
+      second = kLargest;
+    }
     first = c.keep1 * first + c.take1 * g;
-    second = c.keep2 * second + c.take2 * g * g;
     weight = c.shrink * weight - c.step_size * first / (std::sqrt(second) * c.root_correction + c.eps);
   } else if constexpr (Moments == 1) {
     first = c.keep1 * first + c.take1 * g;

@@ -33,6 +33,7 @@ void embedding_grad(const EmbeddingGrad& call) {
   });
 
   auto* out = static_cast<T*>(call.out);
+  const auto factor = static_cast<T>(weight_or(call.weight, call.alpha));
   parallel_for(call.accumulate ? 0 : call.rows.size * width, 1,
                [&](int64_t begin, int64_t end) { std::fill(out + begin, out + end, T{0}); });
   parallel_for(call.count, width, [&](int64_t begin, int64_t end) {
@@ -45,7 +46,7 @@ void embedding_grad(const EmbeddingGrad& call) {
           first, [&](int64_t position) { add(sum, dy.data() + position * width); },
           [&](int64_t chunk) { add(sum, &chunk_sums[chunk * width]); });
       T* row = out + sorted.row(first) * width;
-      for (int64_t i = 0; i < width; ++i) row[i] += static_cast<T>(call.alpha) * sum[i];
+      for (int64_t i = 0; i < width; ++i) row[i] += weighted(sum[i], factor);
     }
   });
 }

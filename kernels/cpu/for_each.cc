@@ -2,6 +2,7 @@
 #include <lockstep/kernels/calls/indexing.h>
 #include <lockstep/kernels/calls/pooling.h>
 #include <lockstep/kernels/calls/random.h>
+#include <lockstep/kernels/calls/settle.h>
 #include <lockstep/kernels/cpu/parallel.h>
 #include <lockstep/kernels/cpu/random.h>
 
@@ -27,5 +28,6 @@ template void ForEach<MaxPoolIndices>::on_cpu() const;
 template void ForEach<AveragePool>::on_cpu() const;
 template void ForEach<RandomFill>::on_cpu() const;
 template void ForEach<RandomAdvance>::on_cpu() const;
+template void ForEach<SettleScale>::on_cpu() const;
 
 }  // namespace lockstep::kernels

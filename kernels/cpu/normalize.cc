@@ -62,10 +62,29 @@ struct Standardizer {
 
   Standardizer(const Normalize& call, int64_t set)
       : mean(static_cast<const T*>(call.mean)[set]),
-        inverse_std(1 / std::sqrt(static_cast<const T*>(call.variance)[set] + static_cast<T>(call.eps))) {}
+        inverse_std(static_cast<const T*>(call.inverse_std)[set]) {}
 
   T operator()(T x) const { return (x - mean) * inverse_std; }
 };
+
+template <class T>
+void measure(const Normalize& call, const T* x, int64_t set) {
+  const auto moments_times = [&](T shrink) {
+    const auto mean_from = [&](T origin) {
+      if (!call.centred) return T{0};
+      return mean_over<T>(call.geometry, set, [=](int64_t at, int64_t) { return x[at] * shrink - origin; });
+    };
+    const T estimate = mean_from(0);
+    const auto squared = [=](int64_t at, int64_t) {
+      return (x[at] * shrink - estimate) * (x[at] * shrink - estimate);
+    };
+    return Moments<T>::around(estimate, mean_from(estimate), mean_over<T>(call.geometry, set, squared));
+  };
+  T shrink = 1;
+  Moments<T> moments = moments_times(shrink);
+  if (!std::isfinite(moments.variance)) moments = moments_times(shrink = Normalize::shrink_factor<T>());
+  call.write_statistics(set, moments.mean / shrink, moments.variance, shrink);
+}
 
 template <class T>
 void normalize(const Normalize& call) {
@@ -79,10 +98,7 @@ void normalize(const Normalize& call) {
     const T* weight = weights.data();
     const T* bias = biases.data();
     for (int64_t set = begin; set < end; ++set) {
-      const T mean = call.centred ? mean_over<T>(g, set, [=](int64_t at, int64_t) { return x[at]; }) : 0;
-      static_cast<T*>(call.mean)[set] = mean;
-      static_cast<T*>(call.variance)[set] =
-          mean_over<T>(g, set, [=](int64_t at, int64_t) { return (x[at] - mean) * (x[at] - mean); });
+      if (!call.given_statistics) measure(call, x, set);
       const Standardizer<T> standard(call, set);
       write_set(g, set, output.data(),
                 [=](int64_t at, int64_t c) { return standard(x[at]) * weight[c] + bias[c]; });

@@ -54,7 +54,7 @@ void differentiate_set(const Normalize& call, Arrays<T> a, int64_t set) {
   const int64_t start = g.offset(set, 0);
   const int64_t step = g.offset(set, 1) - start;
   const T mean = static_cast<const T*>(call.mean)[set];
-  const T s = 1 / std::sqrt(static_cast<const T*>(call.variance)[set] + static_cast<T>(call.eps));
+  const T s = static_cast<const T*>(call.inverse_std)[set];
   const auto weight_of = [&, first = g.channel(set, 0)](int64_t run) {
     return call.weight != nullptr ? static_cast<const T*>(call.weight)[first + (g.per_channel() ? 0 : run)]
                                   : 1;

@@ -4,7 +4,6 @@
 #include <lockstep/kernels/calls/reduce.h>
 #include <lockstep/kernels/cpu/convert.h>
 #include <lockstep/kernels/cpu/parallel.h>
-#include <lockstep/kernels/cpu/sum.h>
 
 namespace lockstep::kernels {
 namespace cpu {
@@ -17,12 +16,14 @@ constexpr int64_t kEnoughJobs = 64;
 /// Folds dense [rows, columns] values, the first of which is row `first_row`, into one state per column.
 template <class State, class T>
 void fold(Reduce::Op op, State* states, const T* values, int64_t rows, int64_t columns, int64_t first_row) {
-  if constexpr (std::is_same_v<State, Total<double>>) {
-    if (columns == 1) {
-      states->value += op == Reduce::Op::Sum ? sum_of(rows, [=](int64_t i) { return values[i]; })
-                                             : sum_of(rows, [=](int64_t i) { return values[i] * values[i]; });
-      return;
+  // One long sum is dealt out to independent lanes, which vectorise and hide the latency of the additions.
+  constexpr int64_t kLanes = 32;
+  if (std::is_same_v<State, TotalOf<T>> && columns == 1 && rows >= 2 * kLanes) {
+    State lanes[kLanes] = {};
+    for (; rows >= kLanes; rows -= kLanes, values += kLanes) {
+      for (int64_t i = 0; i < kLanes; ++i) lanes[i] = State::merge(op, lanes[i], State::of(op, values[i], 0));
     }
+    for (const State& lane : lanes) *states = State::merge(op, *states, lane);
   }
   for (int64_t row = 0; row < rows; ++row, values += columns) {
     for (int64_t i = 0; i < columns; ++i)
@@ -81,8 +82,7 @@ void reduce(const Reduce& call) {
 
 void Reduce::on_cpu() const {
   visit_compute(in_dtype, [&]<class T>(T) {
-    using Sum = Total<std::conditional_t<std::is_integral_v<T>, int64_t, double>>;
-    sums() ? cpu::reduce<Sum, T>(*this) : cpu::reduce<Extreme<T>, T>(*this);
+    sums() ? cpu::reduce<TotalOf<T>, T>(*this) : cpu::reduce<Extreme<T>, T>(*this);
   });
 }
 

@@ -72,7 +72,7 @@ void finish_copies() {
 #endif
 }
 
-template <int Moments, class T>
+template <int Moments, class T, bool Guarded = false>
 void update_piece(const Coefficients<T> c, const Slot& slot, int64_t begin, int64_t end) {
   const T* grad = static_cast<const T*>(slot.grad);
   T* weight = static_cast<T*>(slot.weight);
@@ -83,7 +83,7 @@ void update_piece(const Coefficients<T> c, const Slot& slot, int64_t begin, int6
     T w = weight[i];
     T m = Moments > 0 ? first[i] : 0;
     T v = Moments > 1 ? second[i] : 0;
-    update_element<Moments>(c, grad[i], w, m, v);
+    update_element<Moments, Guarded>(c, grad[i], w, m, v);
     weight[i] = w;
     if constexpr (Moments > 0) first[i] = m;
     if constexpr (Moments > 1) second[i] = v;
@@ -125,10 +125,13 @@ void ChunkNorms::on_cpu() const {
 void Settle::on_cpu() const { settle_step(cpu::SingleThread{}, *this); }
 
 void ApplyUpdate::on_cpu() const {
-  cpu::for_each_chunk(table, [&]<class T>(T, int64_t /*number*/, const Chunk& chunk, const Slot& slot) {
+  cpu::for_each_chunk(table, [&]<class T>(T, int64_t number, const Chunk& chunk, const Slot& slot) {
     const Coefficients<T> c = narrow<T>(coefficients[chunk.slot]);
     if (!c.active) return;
-    const auto update = slot.second_moment != nullptr  ? cpu::update_piece<2, T>
+    // In a vectorised loop, the guard would cost every element a second root.
+    const bool guarded = table.chunk_norms[number] > kHarmlessNorm;
+    const auto adam = guarded ? cpu::update_piece<2, T, true> : cpu::update_piece<2, T>;
+    const auto update = slot.second_moment != nullptr  ? adam
                         : slot.first_moment != nullptr ? cpu::update_piece<1, T>
                                                        : cpu::update_piece<0, T>;
     const int64_t end = chunk.begin + chunk.size;

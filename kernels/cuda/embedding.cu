@@ -71,9 +71,10 @@ LOCKSTEP_KERNEL __launch_bounds__(kBlock)
         add(load_pack<C, N>(chunk_sums, chunk * call.width + column));
       });
       const int64_t at = sorted.row(owner) * call.width + column;
+      const auto factor = static_cast<C>(weight_or(call.weight, call.alpha));
       Pack<C, N> total = load_pack<C, N>(call.out, at);
       LOCKSTEP_UNROLL
-      for (int k = 0; k < N; ++k) total[k] += static_cast<C>(call.alpha) * sum[k];
+      for (int k = 0; k < N; ++k) total[k] += weighted(sum[k], factor);
       store_pack<C>(call.out, at, total);
     }
   }

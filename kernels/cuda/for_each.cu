@@ -2,6 +2,7 @@
 #include <lockstep/kernels/calls/indexing.h>
 #include <lockstep/kernels/calls/pooling.h>
 #include <lockstep/kernels/calls/random.h>
+#include <lockstep/kernels/calls/settle.h>
 #include <lockstep/kernels/cuda/launch.cuh>
 #include <lockstep/kernels/cuda/unfold.h>
 
@@ -30,6 +31,7 @@ template void ForEach<MaxPoolIndices>::on_cuda(cuda::Stream&) const;
 template void ForEach<AveragePool>::on_cuda(cuda::Stream&) const;
 template void ForEach<RandomFill>::on_cuda(cuda::Stream&) const;
 template void ForEach<RandomAdvance>::on_cuda(cuda::Stream&) const;
+template void ForEach<SettleScale>::on_cuda(cuda::Stream&) const;
 template void ForEach<cuda::Unfold>::on_cuda(cuda::Stream&) const;
 template void ForEach<cuda::Fold>::on_cuda(cuda::Stream&) const;
 

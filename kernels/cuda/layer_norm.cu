@@ -5,6 +5,33 @@
 namespace lockstep::kernels::cuda {
 namespace {
 
+// Of a row's elements times `shrink`. All members of the team get the same bits.
+template <class T, int N, class C>
+LOCKSTEP_KERNEL_CODE Moments<C> row_moments(const Normalize& call, const Team& team, int64_t row, C shrink) {
+  const int64_t columns = call.geometry.channels;
+  const auto mean_of = [&](C sum) { return team.sum(sum) / static_cast<C>(columns); };
+  C sum = 0;
+  for (int64_t i = team.lane() * N; call.centred && i < columns; i += team.size() * N) {
+    const auto x = load_pack<T, N>(call.x, row * columns + i);
+    LOCKSTEP_UNROLL
+    for (int k = 0; k < N; ++k) sum += x[k] * shrink;
+  }
+  const C estimate = call.centred ? mean_of(sum) : 0;
+  C distances = 0;
+  C squares = 0;
+  for (int64_t i = team.lane() * N; i < columns; i += team.size() * N) {
+    const auto x = load_pack<T, N>(call.x, row * columns + i);
+    LOCKSTEP_UNROLL
+    for (int k = 0; k < N; ++k) {
+      const C distance = x[k] * shrink - estimate;
+      distances += distance;
+      squares += distance * distance;
+    }
+  }
+  const C distance = call.centred ? mean_of(distances) : 0;
+  return Moments<C>::around(estimate, distance, mean_of(squares));
+}
+
 // A team owns a row and rereads it from cache, so the accurate two-pass variance costs no memory traffic.
 template <class T, int N>
 LOCKSTEP_KERNEL __launch_bounds__(kBlock) layer_norm_kernel(Normalize call, int size) {
@@ -12,25 +39,13 @@ LOCKSTEP_KERNEL __launch_bounds__(kBlock) layer_norm_kernel(Normalize call, int 
   const Team team(size);
   const int64_t columns = call.geometry.channels;
   for (int64_t row = team.index(); row < call.geometry.batch; row += team.count()) {
-    C sum = 0;
-    for (int64_t i = team.lane() * N; call.centred && i < columns; i += size * N) {
-      const auto x = load_pack<T, N>(call.x, row * columns + i);
-      LOCKSTEP_UNROLL
-      for (int k = 0; k < N; ++k) sum += x[k];
-    }
-    const C mean = call.centred ? team.sum(sum) / static_cast<C>(columns) : 0;
-    C squares = 0;
-    for (int64_t i = team.lane() * N; i < columns; i += size * N) {
-      const auto x = load_pack<T, N>(call.x, row * columns + i);
-      LOCKSTEP_UNROLL
-      for (int k = 0; k < N; ++k) squares += (x[k] - mean) * (x[k] - mean);
-    }
-    const C variance = team.sum(squares) / static_cast<C>(columns);
-    if (team.lane() == 0) {
-      static_cast<C*>(call.mean)[row] = mean;
-      static_cast<C*>(call.variance)[row] = variance;
-    }
-    const C scale = 1 / std::sqrt(variance + static_cast<C>(call.eps));
+    C shrink = 1;
+    Moments<C> moments = row_moments<T, N>(call, team, row, shrink);
+    if (!std::isfinite(moments.variance))
+      moments = row_moments<T, N>(call, team, row, shrink = Normalize::shrink_factor<C>());
+    const C mean = moments.mean / shrink;
+    const C scale = call.inverse_std_of(moments.variance, shrink);
+    if (team.lane() == 0) call.write_statistics(row, mean, moments.variance, shrink);
     for (int64_t i = team.lane() * N; i < columns; i += size * N) {
       auto x = load_pack<T, N>(call.x, row * columns + i);
       const auto weight = load_pack_or<C, N>(call.weight, i, 1);
@@ -65,7 +80,7 @@ LOCKSTEP_KERNEL __launch_bounds__(kBlock) layer_norm_grad_kernel(NormalizeGrad c
   const int64_t columns = forward.geometry.channels;
   for (int64_t row = team.index(); row < forward.geometry.batch; row += team.count()) {
     const C mean = static_cast<const C*>(forward.mean)[row];
-    const C scale = 1 / std::sqrt(static_cast<const C*>(forward.variance)[row] + static_cast<C>(forward.eps));
+    const C scale = static_cast<const C*>(forward.inverse_std)[row];
     C sum_g = 0;
     C sum_gz = 0;
     for (int64_t i = team.lane() * N; i < columns; i += size * N) {

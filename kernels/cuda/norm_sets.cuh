@@ -54,8 +54,7 @@ struct Statistics {
   C scale;
 
   LOCKSTEP_KERNEL_CODE Statistics(const Normalize& call, int64_t set)
-      : mean(static_cast<const C*>(call.mean)[set]),
-        scale(1 / std::sqrt(static_cast<const C*>(call.variance)[set] + static_cast<C>(call.eps))) {}
+      : mean(static_cast<const C*>(call.mean)[set]), scale(static_cast<const C*>(call.inverse_std)[set]) {}
 
   LOCKSTEP_KERNEL_CODE C normalized(C x) const { return (x - mean) * scale; }
 };

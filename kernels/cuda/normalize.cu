@@ -14,6 +14,7 @@ struct Spread {
   C count;
   C mean;
   C squares;
+  C shrunk_squares;  ///< of the distances times `Normalize::shrink_factor`, in case `squares` overflows
 };
 
 template <class T, int N>
@@ -22,11 +23,19 @@ struct Spreads {
 
   LOCKSTEP_KERNEL_CODE Spread<Compute<T>> operator()(int64_t outer, int64_t position, int64_t inner) const {
     const auto x = load_pack<T, N>(call.x, place_in_set(call.geometry, outer + inner, position * N).offset);
-    Spread<Compute<T>> spread{N, 0, 0};
+    using C = Compute<T>;
+    Spread<C> spread{N, 0, 0, 0};
+    // Measured from the first element, so that equal elements have exactly their value as their mean.
     LOCKSTEP_UNROLL
-    for (int k = 0; k < N; ++k) spread.mean += x[k] / N;
+    for (int k = 1; k < N; ++k) spread.mean += x[k] / N - x[0] / N;
+    spread.mean += x[0];
     LOCKSTEP_UNROLL
-    for (int k = 0; k < N; ++k) spread.squares += (x[k] - spread.mean) * (x[k] - spread.mean);
+    for (int k = 0; k < N; ++k) {
+      const C distance = x[k] - spread.mean;
+      const C shrunk = distance * Normalize::shrink_factor<C>();
+      spread.squares += distance * distance;
+      spread.shrunk_squares += shrunk * shrunk;
+    }
     return spread;
   }
 };
@@ -35,19 +44,22 @@ struct Spreads {
 template <class C>
 struct MeansAndVariances {
   using State = Spread<C>;
-  C* means;
-  C* variances;
+  Normalize call;
 
   LOCKSTEP_KERNEL_CODE State none() const { return {}; }
   LOCKSTEP_KERNEL_CODE State merge(State a, State b) const {
     const C count = a.count + b.count;
     const C share = count == 0 ? 0 : b.count / count;
     const C gap = b.mean - a.mean;
-    return {count, a.mean + gap * share, a.squares + b.squares + (gap * a.count) * (gap * share)};
+    const C pairs = a.count * share;
+    const C shrunk = gap * Normalize::shrink_factor<C>();
+    return {count, a.mean + gap * share, a.squares + b.squares + gap * pairs * gap,
+            a.shrunk_squares + b.shrunk_squares + shrunk * pairs * shrunk};
   }
   LOCKSTEP_KERNEL_CODE void write(int64_t line, State spread) const {
-    means[line] = spread.mean;
-    variances[line] = spread.squares / spread.count;
+    const bool fits = std::isfinite(spread.squares);
+    call.write_statistics(line, spread.mean, (fits ? spread.squares : spread.shrunk_squares) / spread.count,
+                          fits ? 1 : Normalize::shrink_factor<C>());
   }
 };
 
@@ -71,9 +83,8 @@ void normalize(const Normalize& call, const Stream& stream) {
   const NormGeometry& geometry = call.geometry;
   if (is_layer_norm(geometry)) return layer_norm(call, stream);
   visit_rows(call.dtype, geometry.spatial, aligned(call.x, call.y), [&]<class T, int N>(T, Width<N>) {
-    using C = Compute<T>;
-    reduce_lines(stream, set_lines(geometry, N), Spreads<T, N>{call},
-                 MeansAndVariances<C>{static_cast<C*>(call.mean), static_cast<C*>(call.variance)});
+    if (!call.given_statistics)
+      reduce_lines(stream, set_lines(geometry, N), Spreads<T, N>{call}, MeansAndVariances<Compute<T>>{call});
     launch<normalize_kernel<T, N>>(grid_for(stream, geometry.numel() / N), stream, call);
   });
 }

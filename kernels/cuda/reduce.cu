@@ -62,10 +62,10 @@ bool has_packs(const Reduce& call) {
 
 void reduce(const Reduce& call, const Stream& stream) {
   if (has_packs(call))
-    return call.sums() ? reduce_packs<Total<float>>(call, stream)
+    return call.sums() ? reduce_packs<TotalOf<float>>(call, stream)
                        : reduce_packs<Extreme<float>>(call, stream);
   visit_compute(call.in_dtype, [&]<class T>(T) {
-    call.sums() ? reduce_elements<Total<T>>(call, stream) : reduce_elements<Extreme<T>>(call, stream);
+    call.sums() ? reduce_elements<TotalOf<T>>(call, stream) : reduce_elements<Extreme<T>>(call, stream);
   });
 }
 

@@ -91,13 +91,16 @@ struct LessEqual : Traits<2, Kind::Predicate> { LOCKSTEP_APPLY(T a, T b) { retur
 
 struct Where : Traits<3, Kind::Number> { LOCKSTEP_APPLY(T condition, T a, T b) { return condition != 0 ? a : b; } };
 struct MulAdd : Traits<3, Kind::Real> { LOCKSTEP_APPLY(T a, T b, T c) { return a * b + c; } };
-struct Product : Traits<3, Kind::Real> { LOCKSTEP_APPLY(T a, T b, T c) { return a * b * c; } };
+struct Product : Traits<3, Kind::Real> { LOCKSTEP_APPLY(T a, T b, T c) { return std::isinf(a * b) ? a * (b * c) : a * b * c; } };
 struct Clamp : Traits<3, Kind::Number> {
   LOCKSTEP_APPLY(T x, T low, T high) { return Minimum::apply(Maximum::apply(x, low), high); }
 };
-// Measured from the nearer end, so that weights 0 and 1 are exact.
+// Measured from the nearer end, so that weights 0 and 1 are exact, unless the ends' distance overflows.
 struct Lerp : Traits<3, Kind::Real> {
-  LOCKSTEP_APPLY(T a, T b, T w) { return std::fabs(w) < T(0.5) ? a + w * (b - a) : b - (b - a) * (1 - w); }
+  LOCKSTEP_APPLY(T a, T b, T w) {
+    if (std::isinf(b - a)) return a * (1 - w) + b * w;
+    return std::fabs(w) < T(0.5) ? a + w * (b - a) : b - (b - a) * (1 - w);
+  }
 };
 /// `x` where `gate` is positive, else `x * slope`: leaky ReLU, and every derivative of it and of ReLU.
 /// A NaN gate lets `x` through, so that a NaN loss reaches the gradients and skips the step.
@@ -118,7 +121,9 @@ struct GeluGrad : Traits<2, Kind::Real> {
   }
 };
 struct GeluTanhGrad : Traits<2, Kind::Real> {
-  LOCKSTEP_APPLY(T g, T x) {
+  static constexpr double kFlatBeyond = 30;  ///< the slope is 0 or 1 there, and the cube could overflow
+  LOCKSTEP_APPLY(T g, T input) {
+    const T x = Clamp::apply(input, T(-kFlatBeyond), T(kFlatBeyond));
     const T cubic = T(GeluTanh::kCubic) * x * x;
     const T s = Sigmoid::apply(x * (T(GeluTanh::kLinear) + cubic));
     return g * s * (1 + x * (1 - s) * (T(GeluTanh::kLinear) + 3 * cubic));

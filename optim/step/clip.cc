@@ -33,6 +33,7 @@ Tensor detail::clip_gradients(const std::vector<Tensor>& params, double max_norm
   DType dtype = DType::F32;
   for (const Leaf* leaf : leaves) {
     if (!leaf->has_grad() || leaf->shape.numel() == 0) continue;
+    leaf->check_gradient_is_whole(op);
     gradients.push_back(leaf->gradient.values());
     check_same_device(op, gradients.front(), gradients.back());
     dtype = promote(dtype, gradients.back().dtype());

@@ -4,10 +4,12 @@
 #include <unordered_map>
 
 #include <lockstep/core/creation.h>
+#include <lockstep/core/ops/loading.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/kernels/math/element.h>
 #include <lockstep/kernels/runtime/capture.h>
 #include <lockstep/optim/step/optimizer_impl.h>
+#include <lockstep/optim/step/state_names.h>
 
 namespace lockstep::detail {
 
@@ -15,8 +17,6 @@ namespace {
 
 /// The leading fields of `kernels::StepStatus`.
 constexpr std::array kCounterKeys{"applied_steps", "skipped_steps", "consecutive_skips"};
-
-std::string key_of(size_t parameter, const char* state) { return concat(parameter, '.', state); }
 
 void check_schedule(const char* op, const optim::Schedule& schedule) {
   using optim::Decay;
@@ -113,7 +113,7 @@ void OptimizerImpl::check_layout() const {
 }
 
 void OptimizerImpl::zero_grad() {
-  for (Leaf* leaf : leaves_) leaf->clear_grad();
+  for (Leaf* leaf : leaves_) leaf->zero_grad();
 }
 
 kernels::Hyperparameters& OptimizerImpl::group(const char* op, size_t index) {
@@ -129,14 +129,17 @@ std::vector<Tensor> OptimizerImpl::parameters() const {
   return tensors;
 }
 
+std::vector<double> OptimizerImpl::rates() const {
+  std::vector<double> result(groups_.size());
+  std::ranges::transform(groups_, result.begin(), &kernels::Hyperparameters::lr);
+  return result;
+}
+
 StateDict OptimizerImpl::shared_state() {
   read_status();
   StateDict state;
   for (int i = 0; i < std::ssize(kCounterKeys); ++i) state[kCounterKeys[i]] = status_[i];
-  std::vector<double> rates;
-  rates.reserve(groups_.size());
-  for (const kernels::Hyperparameters& group : groups_) rates.push_back(group.lr);
-  if (rule_->why_lr_is_fixed() == nullptr) state["lr"] = tensor(rates);
+  if (rule_->why_lr_is_fixed() == nullptr) state["lr"] = tensor(rates());
   for (size_t i = 0; i < parameters_.size(); ++i) {
     state[key_of(i, "step")] = steps_[static_cast<int64_t>(i)];
     for (const ParameterState& entry : parameters_[i].state) {
@@ -152,16 +155,16 @@ void OptimizerImpl::load_state_dict(const StateDict& state) {
   const auto modes = plain_modes();
   // All is read and checked into copies first, so that an error changes nothing.
   StateDict used;
-  const auto take = [&](const std::string& key, const Shape& shape) {
+  const auto take = [&](const std::string& key, const Shape& shape, DType dtype) {
     const auto entry = state.find(key);
     if (entry == state.end() || !entry->second.defined())
       fail(op, ": ", key,
            " is missing; was this state saved by another kind of optimizer, or for other parameters?");
-    check_shape(op, key.c_str(), entry->second, shape);
+    check_loadable(op, key, entry->second, shape, dtype);
     return used[key] = entry->second;
   };
   const auto count = [&](const std::string& key) {
-    const auto value = take(key, {}).item<int64_t>();
+    const auto value = take(key, {}, DType::I64).item<int64_t>();
     if (value < 0) fail(op, ": ", key, " cannot be negative, got ", value);
     return value;
   };
@@ -170,7 +173,7 @@ void OptimizerImpl::load_state_dict(const StateDict& state) {
   std::ranges::transform(kCounterKeys, status.begin(), count);
   std::vector<kernels::Hyperparameters> groups = groups_;
   if (rule_->why_lr_is_fixed() == nullptr) {
-    const std::vector<double> rates = take("lr", std::ssize(groups)).to_vector<double>();
+    const std::vector<double> rates = take("lr", std::ssize(groups), DType::F64).to_vector<double>();
     for (size_t g = 0; g < groups.size(); ++g) {
       groups[g].lr = rates[g];
       check_setting(op, "lr", rates[g]);
@@ -184,8 +187,8 @@ void OptimizerImpl::load_state_dict(const StateDict& state) {
     for (auto& [name, shape, value] : parameters[i].state) {
       value = {};
       if (steps[i] == 0 && !state.contains(key_of(i, name))) continue;
-      value = allocate(op, shape, kernels::compute_dtype(weight.dtype()), weight.device())
-                  .copy_(take(key_of(i, name), shape));
+      const DType dtype = kernels::compute_dtype(weight.dtype());
+      value = allocate(op, shape, dtype, weight.device()).copy_(take(key_of(i, name), shape, dtype));
     }
   }
   check_names(op, state, used);
@@ -196,6 +199,7 @@ void OptimizerImpl::load_state_dict(const StateDict& state) {
   parameters_ = std::move(parameters);
   pending_statuses_.clear();
   restored_at_ = status[0];
+  steps_on_ranks_ = 0;
 }
 
 }  // namespace lockstep::detail

@@ -35,6 +35,7 @@ class OptimizerImpl {
 
   kernels::Hyperparameters& group(const char* op, size_t index);
   size_t group_count() const { return groups_.size(); }
+  std::vector<double> rates() const;
   int64_t group_of(size_t parameter) const { return parameters_[parameter].group; }
   const optim::Schedule& schedule() const { return options_.schedule; }
   const Rule& rule() const { return *rule_; }
@@ -43,6 +44,7 @@ class OptimizerImpl {
 
   /// `Optimizer::state_dict`, but sharing its memory.
   StateDict shared_state();
+  /// Matches parameters by position. `match_by_name` (state_names.h) puts a state in their order.
   void load_state_dict(const StateDict& state);
 
  private:
@@ -69,11 +71,12 @@ class OptimizerImpl {
   StepOptions options_;
   std::vector<kernels::Hyperparameters> groups_;
   std::vector<OptimizedParameter> parameters_;
-  std::vector<Leaf*> leaves_;  ///< theirs
-  bool distributed_ = false;   ///< whether its last step was on several ranks
-  int64_t restored_at_ = 0;    ///< the step of the state that was loaded last
-  Tensor steps_;               ///< i64, per parameter
-  Tensor status_;              ///< a `kernels::StepStatus`
+  std::vector<Leaf*> leaves_;   ///< theirs
+  bool distributed_ = false;    ///< whether its last step was on several ranks
+  int64_t restored_at_ = 0;     ///< the step of the state that was loaded last
+  int64_t steps_on_ranks_ = 0;  ///< the steps on several ranks since then
+  Tensor steps_;                ///< i64, per parameter
+  Tensor status_;               ///< a `kernels::StepStatus`
   std::deque<std::unique_ptr<kernels::PendingRead>> pending_statuses_;  ///< copies of it, oldest first
 
   // Of the step at hand.

@@ -40,9 +40,12 @@ std::string OptimizerImpl::describe_settings() const {
   std::string text = concat(rule_->name, " with lr");
   for (const kernels::Hyperparameters& group : groups_) text += " " + exactly(group.lr);
   if (restored_at_ != 0) text += concat(", loaded at step ", restored_at_);
+  // A rank that ran out of memory in a step, and caught that, is one behind the others.
+  text += concat(", after ", steps_on_ranks_, " steps together");
   // Naming each field means that a new one does not compile until it is compared too.
   const auto& [decay, warmup_steps, total_steps, step_size, gamma] = options_.schedule;
-  std::vector<double> rest{options_.max_grad_norm, gamma};
+  std::vector<double> rest{options_.max_grad_norm, gamma,
+                           static_cast<double>(options_.max_consecutive_skips)};
   for (const int64_t number : {static_cast<int64_t>(decay), warmup_steps, total_steps, step_size})
     rest.push_back(number);
   for (const kernels::Hyperparameters& group : groups_) {
@@ -69,6 +72,7 @@ void OptimizerImpl::check_gradients(std::optional<Device>& device) const {
   for (size_t i = 0; i < parameters_.size(); ++i) {
     if (!takes_part(parameters_[i])) continue;
     const Leaf& leaf = *parameters_[i].leaf;
+    leaf.check_gradient_is_whole("step");
     if (leaf.dtype != kernels::compute_dtype(leaf.dtype)) {
       fail("step: ", describe(i), " is ", leaf.dtype,
            ", which would round small updates away; keep parameters in f32 and use amp::Autocast");
@@ -234,8 +238,7 @@ optim::StepResult OptimizerImpl::step(std::span<OptimizerImpl* const> optimizers
   for (LossScale* scale : scales) {
     note_scale(*scale);
     scale->move_to(device);
-    scale_updates.push_back({data<float>(scale->scale), data<kernels::ScaleCounters>(scale->counters),
-                             scale->growth_interval, scale->new_backward});
+    scale_updates.push_back(scale->update());
   }
   optim::StepResult result{.grad_norm = allocate("step", std::ssize(optimizers), DType::F32, device),
                            .skipped = allocate("step", {}, DType::Bool, device)};
@@ -258,8 +261,11 @@ optim::StepResult OptimizerImpl::step(std::span<OptimizerImpl* const> optimizers
   for (size_t i = 0; i < optimizers.size(); ++i) optimizers[i]->rule_->apply(device, participants[i]);
 
   // 4. The host's bookkeeping, and the errors of earlier steps.
-  for (LossScale* scale : scales) scale->new_backward = false;
-  for (OptimizerImpl* optimizer : optimizers) optimizer->mark_written();
+  for (LossScale* scale : scales) scale->note_step();
+  for (OptimizerImpl* optimizer : optimizers) {
+    optimizer->mark_written();
+    if (reducer != nullptr) ++optimizer->steps_on_ranks_;
+  }
   if (step_in_capture != nullptr) {
     for (OptimizerImpl* optimizer : optimizers) StepHook::of(*optimizer)->end_step(optimizers);
     return result;

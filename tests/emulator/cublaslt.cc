@@ -115,16 +115,29 @@ Workspace require_workspace(void* data, size_t size, const Algorithm& algorithm)
           algorithm.workspace};
 }
 
-double read_scalar(const void* scalar, const GemmProblem& problem) {
-  require(scalar != nullptr && !is_device_address(scalar), kInvalid, "alpha and beta must be on the host");
-  if (problem.compute_type == CUBLAS_COMPUTE_64F) return *static_cast<const double*>(scalar);
-  return *static_cast<const float*>(scalar);
-}
+// Alpha or beta: a copy of the host's, or one that stays on the device.
+struct Scalar {
+  double on_host = 0;
+  std::optional<Operand> on_device = {};
+
+  Scalar(const void* scalar, const GemmProblem& problem) {
+    const bool is_double = problem.compute_type == CUBLAS_COMPUTE_64F;
+    if (problem.scalars_on_device) {
+      on_device.emplace("the GEMM's alpha or beta", scalar,
+                        Layout{is_double ? Element::kDouble : Element::kFloat}, current_device, kInvalid);
+      return;
+    }
+    require(scalar != nullptr && !is_device_address(scalar), kInvalid, "alpha and beta must be on the host");
+    on_host = is_double ? *static_cast<const double*>(scalar) : *static_cast<const float*>(scalar);
+  }
+
+  double read() const { return on_device ? on_device->read().front() : on_host; }
+};
 
 struct Gemm {
   GemmProblem problem;
-  double alpha;
-  double beta;
+  Scalar alpha;
+  Scalar beta;
   Operand a;
   Operand b;
   Operand d;
@@ -139,7 +152,7 @@ struct Gemm {
     if (mode != Mode::kCompute) return count();
     workspace.clobber();
     std::vector<double> result = product();
-    if (c) add(beta, c->read(), result);
+    if (c && beta.read() != 0) add(beta.read(), c->read(), result);
     if (bias) add(1, bias->read(), result);
     d.write(result);
     if (bias_gradient) bias_gradient->write(sums_over_k());
@@ -179,7 +192,7 @@ struct Gemm {
         for (int64_t row = 0; row < m; ++row) sums[row] += matrix[inner * m + row] * factor;
       }
     }
-    for (double& value : result) value *= alpha;
+    for (const double factor = alpha.read(); double& value : result) value *= factor;
     return result;
   }
 
@@ -293,24 +306,26 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
 
     const bool drops_terms = algorithm.splits && cublaslt_version() < kVersionWithSoundSplit;
     Gemm gemm{.problem = problem,
-              .alpha = read_scalar(alpha, problem),
-              .beta = read_scalar(beta, problem),
+              .alpha = {alpha, problem},
+              .beta = {beta, problem},
               .a = require_matrix("the GEMM's A", a, problem.a, algorithm.alignments[0]),
               .b = require_matrix("the GEMM's B", b, problem.b, algorithm.alignments[1]),
               .d = require_matrix("the GEMM's D", d, problem.d, algorithm.alignments[3]),
               .workspace = require_workspace(workspace, workspace_size, algorithm),
               .terms = drops_terms ? problem.k / 64 * 64 : problem.k,
               .alignment = std::ranges::min(algorithm.alignments)};
-    if (gemm.beta != 0 || c != nullptr) {
+    const bool may_add = gemm.beta.on_device || gemm.beta.on_host != 0;
+    if (may_add || c != nullptr) {
       const Operand addend = require_matrix("the GEMM's C", c, problem.c, algorithm.alignments[2]);
-      if (gemm.beta != 0) gemm.c = addend;
+      if (may_add) gemm.c = addend;
     }
     if (problem.bias != nullptr) {
       const Layout layout{problem.d.element, problem.d.layout().sizes, {0, problem.bias_batch_stride, 0, 1}};
       gemm.bias.emplace("the GEMM's bias", problem.bias, layout, current_device, kInvalid);
     }
     if (problem.bias_gradient != nullptr) {
-      require(gemm.alpha == 1, kUnsupported, "whether alpha scales the bias gradient is not documented");
+      require(gemm.alpha.on_host == 1, kUnsupported,
+              "whether alpha scales the bias gradient is not documented");
       const Layout layout{problem.d.element, {1, 1, 1, problem.n}, {0, 0, 0, 1}};
       gemm.bias_gradient.emplace("the GEMM's bias gradient", problem.bias_gradient, layout, current_device,
                                  kInvalid);

@@ -124,7 +124,7 @@ uint64_t GemmProblem::fingerprint() const {
   const auto mix = [&](auto... values) {
     ((hash = (hash ^ static_cast<uint64_t>(values)) * 0x100000001B3 + 1), ...);
   };
-  mix(compute_type, bias != nullptr, bias_gradient != nullptr);
+  mix(compute_type, scalars_on_device, bias != nullptr, bias_gradient != nullptr);
   for (const Matrix& matrix : {a, b, c, d}) {
     mix(matrix.element, matrix.rows, matrix.columns, matrix.leading_dimension, matrix.transposed);
   }
@@ -133,11 +133,13 @@ uint64_t GemmProblem::fingerprint() const {
 
 GemmProblem read_gemm_problem(cublasLtMatmulDesc_t operation, cublasLtMatrixLayout_t a,
                               cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d) {
-  require(get<int32_t>(operation, CUBLASLT_MATMUL_DESC_POINTER_MODE) == CUBLASLT_POINTER_MODE_HOST,
-          kLtUnsupported, "only alpha and beta on the host are emulated");
+  const auto pointer_mode = get<int32_t>(operation, CUBLASLT_MATMUL_DESC_POINTER_MODE);
+  require(pointer_mode == CUBLASLT_POINTER_MODE_HOST || pointer_mode == CUBLASLT_POINTER_MODE_DEVICE,
+          kLtUnsupported, "alpha and beta are emulated only as single numbers");
   require(get<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSC) == CUBLAS_OP_N, kLtUnsupported,
           "C cannot be transposed");
   GemmProblem problem{};
+  problem.scalars_on_device = pointer_mode == CUBLASLT_POINTER_MODE_DEVICE;
   problem.a = read_matrix("A", a, get<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSA));
   problem.b = read_matrix("B", b, get<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSB));
   problem.c = read_matrix("C", c, CUBLAS_OP_N);

@@ -34,7 +34,8 @@ struct GemmProblem {
   int64_t n;
   int64_t k;
   cublasComputeType_t compute_type;
-  const void* bias;  ///< Null without the bias epilogue.
+  bool scalars_on_device;  ///< Alpha and beta are read when the product runs.
+  const void* bias;        ///< Null without the bias epilogue.
   int64_t bias_batch_stride;
   const void* bias_gradient;  ///< Null without the epilogue that sums op(B) over k into it.
 

@@ -172,6 +172,18 @@ TEST(Tying, OneParameterGetsBothGradientsAndStaysTied) {
   EXPECT_FALSE(tied.a.weight.requires_grad());
 }
 
+TEST(Tying, AParameterKeepsItsFirstOwnersNameAtEveryDepth) {
+  struct Outer : nn::Module {
+    Tied& first = child("first", Tied());
+    nn::Linear& head = child("head", [&] {
+      nn::Linear layer(1, 1, {.bias = false});
+      layer.weight = first.a.weight;
+      return layer;
+    }());
+  };
+  EXPECT_EQ(names(Outer().parameters()), Names({"first.a.weight"}));
+}
+
 TEST(Freeze, KeepsWeightsAndBuffersIdenticalEvenAfterTrain) {
   Net net = net_on_device();
   optim::AdamW optimizer(net.parameters(), {.lr = 0.1});

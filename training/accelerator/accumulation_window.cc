@@ -105,13 +105,15 @@ void AccumulationWindow::check_empty(const std::string& op) const {
        " backward calls; call it after the accelerator's step() or zero_grad()");
 }
 
-void AccumulationWindow::check_differentiated() const {
-  std::string most(1, static_cast<char>(losses_));
-  if (reducer_ != nullptr) most = std::ranges::max(reducer_->agree("the accelerator's step", most));
-  if (most.front() != static_cast<char>(Losses::Constant)) return;
+void AccumulationWindow::check_differentiated(char most) {
+  if (most != static_cast<char>(Losses::Constant)) return;
   fail(
       "step: no loss of this window required a gradient; they were computed under NoGrad, or only from "
       "tensors that are frozen or detached");
+}
+
+void AccumulationWindow::discard() {
+  for (const Member& member : members_) leaf_of(member.tensor)->zero_grad();
 }
 
 void AccumulationWindow::end() {

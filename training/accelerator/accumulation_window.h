@@ -33,8 +33,14 @@ class AccumulationWindow {
   /// Refuses `op` unless the window is full, or empty.
   void check_full(const char* op) const;
   void check_empty(const std::string& op) const;
-  /// Collective: refuses a window in which no rank's loss required a gradient, unless all weighed nothing.
-  void check_differentiated() const;
+  /// What its losses were, as one character, for `check_differentiated`.
+  char losses() const { return static_cast<char>(losses_); }
+  /// Given the greatest of all ranks' `losses`: refuses a window in which no loss required a gradient, unless
+  /// all weighed nothing.
+  static void check_differentiated(char most);
+
+  /// Before `end`, if no step has used the gradients: lets them adjust the loss scale.
+  void discard();
   /// Clears the gradients, and starts the next window.
   void end();
 

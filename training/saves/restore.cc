@@ -8,6 +8,7 @@
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/data/loading/loader.h>
 #include <lockstep/optim/step/optimizer_impl.h>
+#include <lockstep/optim/step/state_names.h>
 #include <lockstep/training/accelerator/all_ranks.h>
 #include <lockstep/training/saves/restore.h>
 
@@ -54,9 +55,7 @@ class Restorer {
       });
     check_ties();
     within(kRandomName, [&] { load(kRandomName, &run_.random); });
-    // A run may change its precision: the scale is then dropped, or found afresh.
-    if (!states_[kScalerFile].empty() && state_of(run_.scaler))
-      within(kScalerFile, [&] { swap_state(run_.scaler, states_[kScalerFile]); });
+    within(kScalerFile, [&] { load_scaler(states_[kScalerFile]); });
   }
 
   void load_trackers() {
@@ -81,24 +80,43 @@ class Restorer {
   void commit() {
     for (const auto& action : commit_) action();
     for_each_prepared<nn::Module>(run_.prepared, [&](const std::string& name, nn::Module& model) {
-      for (const auto& [path, flag] : frozen_flags(model))
-        *flag = manifest_.frozen.contains(concat(name, '/', path));
+      for (const auto& [path, flag] : frozen_flags(model)) set_frozen(concat(name, '/', path), *flag);
     });
     for (const auto& [name, entry] : tensors_->entries()) {
       if (entry.leaf == nullptr) continue;
-      entry.leaf->frozen = manifest_.frozen.contains(name);
-      entry.leaf->requires_grad = !manifest_.without_grad.contains(name);
+      set_frozen(name, entry.leaf->frozen);
+      const bool requires_grad = !manifest_.without_grad.contains(name);
+      if (std::exchange(entry.leaf->requires_grad, requires_grad) != requires_grad)
+        overridden_.push_back(concat(name, " gets requires_grad_(", std::boolalpha, requires_grad, ")"));
       if (entry.leaf->trainable()) continue;
       entry.leaf->clear_grad();
       entry.leaf->gradient.release_buffer();
     }
     run_.steps = manifest_.steps;
+    if (overridden_.empty() || run_.group.rank() != 0) return;
+    std::string line = "lockstep: load_state overrode the program's settings: ";
+    for (const std::string& setting : overridden_) line += setting + "; ";
+    std::cerr << line + "to keep yours, set them after loading\n";
   }
 
  private:
   template <class... Parts>
   [[noreturn]] void refuse(const Parts&... parts) const {
     fail("load_state: '", save_.string(), "' does not fit: ", parts...);
+  }
+
+  /// `name` is a module's, which ends in "/" or ".", or a parameter's. A module comes before all that it
+  /// holds, and stands for whatever changes with it.
+  void set_frozen(const std::string& name, bool& flag) {
+    const bool frozen = manifest_.frozen.contains(name);
+    if (std::exchange(flag, frozen) == frozen) return;
+    std::set<std::string>& changed = frozen ? newly_frozen_ : newly_unfrozen_;
+    for (size_t end = name.find('/'); end != std::string::npos; end = name.find('.', end + 1)) {
+      if (changed.contains(name.substr(0, end + 1))) return;
+    }
+    changed.insert(name);
+    overridden_.push_back(concat(name.substr(0, name.find_last_not_of("./") + 1),
+                                 frozen ? " becomes frozen" : " becomes unfrozen"));
   }
 
   /// Adds the object's name to the errors of `action`.
@@ -145,7 +163,7 @@ class Restorer {
         refuse(full_name, " is local to each of its ", manifest_.world_size,
                " ranks, so it cannot be loaded on ", run_.group.world_size());
       }
-      if (!name.starts_with('_') || name == kRandomName) states_[name][key] = tensor;
+      if (!name.starts_with('_') || name == kRandomName || name == kScalerFile) states_[name][key] = tensor;
     }
   }
 
@@ -171,9 +189,28 @@ class Restorer {
     undo_.emplace_back([&object, before] { object.load_state_dict(before); });
   }
 
+  /// A run may change its precision: the scale is then dropped, or found afresh.
+  void load_scaler(StateDict state) {
+    const std::shared_ptr<LossScale>& scale = state_of(run_.scaler);
+    if (state.empty() || !scale) return;
+    const auto own_scale = state.extract(kOwnScaleKey);
+    const auto own_counters = state.extract(kOwnCountersKey);
+    undo_.emplace_back([scale, own = scale->own.clone(), agreed = scale->agreed] {
+      scale->own.scale.copy_(own.scale);
+      scale->own.counters.copy_(own.counters);
+      scale->agreed = agreed;
+    });
+    run_.scaler.load_state_dict(state);
+    if (!own_scale || !own_counters) return;
+    const LossScale::Values agreed = scale->own.clone();
+    run_.scaler.load_state_dict({{"scale", own_scale.mapped()}, {"counters", own_counters.mapped()}});
+    scale->agreed = agreed;
+  }
+
   void plan_copy(const std::string& what, const Tensor& destination, const Tensor& source) {
     if (source.shape() != destination.shape())
       fail(what, " has shape ", destination.shape(), ", but was saved with ", source.shape());
+    check_loadable("a value would be lost", what, source, destination.shape(), destination.dtype());
     check_writable(what.c_str(), destination);
     commit_.emplace_back([destination, source] { destination.copy_(source); });
   }
@@ -220,7 +257,7 @@ class Restorer {
                ", so it would get another group's learning rate; list the groups as they were");
         }
       } else {
-        state[concat(found->second, '.', field)] = tensor;
+        state[key_of(found->second, field)] = tensor;
       }
     }
 
@@ -229,7 +266,10 @@ class Restorer {
     for (auto& [key, value] : before) {
       if (value.dim() == 0) value = value.clone();
     }
+    const std::vector<double> rates = impl.rates();
     impl.load_state_dict(state);
+    for (const std::string& change : replaced_rates(rates, impl))
+      overridden_.push_back(concat("in '", name, "' ", change));
     undo_.emplace_back([&impl, before] { impl.load_state_dict(before); });
   }
 
@@ -269,6 +309,9 @@ class Restorer {
   std::map<std::string, StateDict> custom_before_;
   std::vector<std::function<void()>> undo_;
   std::vector<std::function<void()>> commit_;
+  std::vector<std::string> overridden_;  ///< the program's settings that the save replaces, in words
+  std::set<std::string> newly_frozen_;
+  std::set<std::string> newly_unfrozen_;
 };
 
 }  // namespace

@@ -1,8 +1,8 @@
-#include <charconv>
 
 #include <lockstep/data/loading/loader.h>
 #include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/optim/step/optimizer_impl.h>
+#include <lockstep/optim/step/state_names.h>
 #include <lockstep/training/saves/snapshot.h>
 
 namespace lockstep::detail {
@@ -17,6 +17,10 @@ class SnapshotBuilder {
     snapshot_.manifest.steps = run_.steps;
     run_.logs.flush();
     add_shared(kScalerFile, run_.scaler.state_dict());
+    if (const auto& scale = state_of(run_.scaler); scale && scale->agreed) {
+      add_tensor(kScalerFile, kOwnScaleKey, scale->own.scale, true);
+      add_tensor(kScalerFile, kOwnCountersKey, scale->own.counters, true);
+    }
     add(kRandomName, &run_.random);
     for (const auto& [name, object] : run_.prepared) {
       snapshot_.manifest.objects[name] = kind_of(object);
@@ -66,9 +70,8 @@ class SnapshotBuilder {
       add_tensor(name, concat(names[i], '/', key), tensor, leaf_of(parameters[i])->local);
     };
     for (const auto& [key, tensor] : impl.shared_state()) {
-      size_t i = 0;
-      const auto [dot, error] = std::from_chars(key.data(), key.data() + key.size(), i);
-      error == std::errc() ? add_of_parameter(i, dot + 1, tensor) : add_shared(name, {{key, tensor}});
+      const auto parts = split_key(key);
+      parts ? add_of_parameter(parts->first, parts->second, tensor) : add_shared(name, {{key, tensor}});
     }
     for (size_t i = 0; i < parameters.size(); ++i) {
       add_of_parameter(i, kGroupKey, tensor(impl.group_of(i)));
@@ -105,20 +108,14 @@ class SnapshotBuilder {
 
 }  // namespace
 
-ModelTensors::Identity ModelTensors::identity_of(const Tensor& tensor) {
-  std::vector<int64_t> layout(tensor.shape().begin(), tensor.shape().end());
-  layout.insert(layout.end(), tensor.strides().begin(), tensor.strides().end());
-  return {tensor.impl().storage.get(), data(tensor), tensor.dtype(), layout};
-}
-
 ModelTensors::ModelTensors(const Prepared& prepared) {
-  std::map<Identity, Leaf*> leaves;
+  std::map<TensorIdentity, Leaf*> leaves;
   for_each_prepared<nn::Module>(prepared, [&](const std::string& name, const nn::Module& model) {
     for (const Tensor& parameter : model.parameters()) leaves[identity_of(parameter)] = leaf_of(parameter);
     for (const auto& [key, tensor] : model.state_dict()) entries_[concat(name, '/', key)].tensor = tensor;
   });
   for (auto& [name, entry] : entries_) {
-    const Identity identity = identity_of(entry.tensor);
+    const TensorIdentity identity = identity_of(entry.tensor);
     entry.first_name = first_names_.emplace(identity, name).first->second;
     entry.leaf = leaves[identity];
   }

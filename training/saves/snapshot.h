@@ -2,6 +2,7 @@
 
 #include <tuple>
 
+#include <lockstep/core/ops/loading.h>
 #include <lockstep/training/accelerator/prepared.h>
 #include <lockstep/training/saves/manifest.h>
 #include <lockstep/training/tracking/log_queue.h>
@@ -29,6 +30,9 @@ struct Snapshot {
 
 /// In a rank's file, the name of the accelerator's own generator.
 inline constexpr const char* kRandomName = "_random";
+/// In a rank's file, under `kScalerFile`: the `LossScale::own` values, if they are not the agreed ones.
+inline constexpr const char* kOwnScaleKey = "own_scale";
+inline constexpr const char* kOwnCountersKey = "own_counters";
 /// Starts the name of a parameter that belongs to no prepared model. Its optimizer saves it as `kValueKey`.
 inline constexpr std::string_view kUnpreparedPrefix = "_unprepared/";
 inline constexpr const char* kValueKey = "value";
@@ -51,11 +55,8 @@ class ModelTensors {
   std::vector<std::string> names_of(const std::vector<Tensor>& parameters) const;
 
  private:
-  using Identity = std::tuple<const void*, const void*, DType, std::vector<int64_t>>;
-  static Identity identity_of(const Tensor& tensor);
-
   std::map<std::string, Entry> entries_;
-  std::map<Identity, std::string> first_names_;
+  std::map<TensorIdentity, std::string> first_names_;
 };
 
 /// "a/b/c" as {"a", "b/c"}.

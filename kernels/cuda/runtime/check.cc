@@ -12,7 +12,10 @@ void raise_error(cudaError_t status, const char* call) {
   int index = 0;
   const std::string reason = lacks_code && cudaGetDevice(&index) == cudaSuccess ? explain_missing_code(index)
                                                                                 : cudaGetErrorString(status);
-  detail::fail(call, ": ", reason, " (CUDA error ", static_cast<int>(status), ")");
+  detail::fail(call, ": ", reason, " (CUDA error ", static_cast<int>(status), ")",
+               status == cudaErrorInitializationError
+                   ? "; a child of fork() cannot use the GPU if its parent has"
+                   : "");
 }
 
 void make_room_or_raise(cudaError_t status, Device device) {

@@ -187,6 +187,7 @@ Work normalization(DType dtype, const NormGeometry& g, bool affine) {
                             .bias = affine ? bench.random(wide, g.channels) : nullptr,
                             .mean = bench.output(wide, g.sets()),
                             .variance = bench.output(wide, g.sets()),
+                            .inverse_std = bench.output(wide, g.sets()),
                             .y = bench.output(dtype, g.numel())};
     bench.run(forward);
     const void* dy = bench.random(dtype, g.numel());
