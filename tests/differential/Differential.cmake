@@ -1,0 +1,10 @@
+# Lockstep's side of compare.py, which is not run in CI. Building it here keeps it in step with the ops.
+add_library(differential_objects OBJECT ${CMAKE_CURRENT_LIST_DIR}/run_ops.cc)
+target_link_libraries(differential_objects PRIVATE lockstep_headers)
+target_compile_options(differential_objects PRIVATE -O0)
+add_executable(run_ops)
+target_link_libraries(run_ops PRIVATE differential_objects lockstep::lockstep)
+if(TARGET lockstep_emulated)
+  add_executable(run_ops_emulated)
+  target_link_libraries(run_ops_emulated PRIVATE differential_objects lockstep_emulated)
+endif()
