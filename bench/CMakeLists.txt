@@ -9,6 +9,9 @@ target_link_libraries(workloads PRIVATE workload_objects lockstep_t5 samples_com
 add_executable(scaling scaling.cc)
 target_link_libraries(scaling PRIVATE samples_common)
 
+add_executable(growth growth.cc)
+target_link_libraries(growth PRIVATE lockstep_t5 samples_common)
+
 add_executable(data_parallel_step data_parallel_step.cc)
 target_link_libraries(data_parallel_step PRIVATE samples_common)
 

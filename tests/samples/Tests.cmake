@@ -12,7 +12,8 @@ lockstep_add_program_tests(wgan_gp
   names_truncated_data names_wrong_data refuses_bad_flags refuses_cuda_without_a_gpu
   refuses_an_unwritable_folder prints_help resumes_on_two_ranks)
 lockstep_add_program_tests(two_models
-  survives_kills stops_all_ranks_on_sigterm shares_an_optimizer_with_the_same_result names_wrong_labels)
+  survives_kills stops_all_ranks_on_sigterm shares_an_optimizer_with_the_same_result names_wrong_labels
+  keeps_an_earlier_run writes_valid_files_with_its_streams_closed)
 lockstep_add_program_tests(plateau cuts_equal_rates_wherever_it_validates)
 lockstep_add_program_tests(workloads prints_json refuses_an_unknown_name)
 
@@ -22,7 +23,7 @@ if(TARGET lockstep_emulated)
   target_link_libraries(wgan_gp_emulated PRIVATE wgan_gp_objects samples_common_objects lockstep_emulated)
 endif()
 
-foreach(program IN ITEMS lockstep-run wgan_gp two_models plateau encoder_decoder sweep workloads scaling
+foreach(program IN ITEMS lockstep-run wgan_gp two_models plateau encoder_decoder sweep workloads scaling growth
                          data_parallel_step kernel_bench)
   if(TARGET ${program})
     add_test(NAME ${program}.has_help_and_version
