@@ -10,9 +10,12 @@
 
 namespace lockstep::detail {
 template <class T>
-concept SettingType = std::same_as<T, bool> || std::same_as<T, int64_t> || std::same_as<T, double> ||
-                      std::same_as<T, std::string>;
-}
+concept ScalarSetting = std::same_as<T, bool> || std::same_as<T, int64_t> || std::same_as<T, double> ||
+                        std::same_as<T, std::string>;
+template <class T>
+concept SettingType = ScalarSetting<T> || (ScalarSetting<typename T::value_type> &&
+                                           std::same_as<T, std::vector<typename T::value_type>>);
+}  // namespace lockstep::detail
 
 namespace lockstep::training {
 
@@ -20,15 +23,20 @@ namespace lockstep::training {
 struct Trial {
   /// From 0.
   int64_t number = 0;
-  /// Nested parameters have names like "optimizer.lr".
+  /// Nested parameters have names like "optimizer.lr", and so have the entries of a map. A list or a map
+  /// itself is here as its JSON, and a setting that is null is absent.
   Config config = {};
   /// The sweep's seed. All trials get the same, so that their settings alone tell them apart.
   uint64_t seed = 0;
   /// For its trackers and other files. It exists, and is empty at the start.
   std::filesystem::path folder = {};
+  /// Collective: tells `early_terminate` the sweep's metric so far, for example after each epoch. Rank 0's
+  /// value counts. If it returns true, which it does on all ranks alike, return from the trial.
+  std::function<bool(double metric)> report = [](double /*metric*/) { return false; };
 
-  /// A setting as `bool`, `int64_t`, `double` or `std::string`; a whole number serves as either kind of
-  /// number. It is an error if the setting has another type, or is absent and there is no `fallback`.
+  /// A setting as `bool`, `int64_t`, `double`, `std::string` or a `std::vector` of one of those; a whole
+  /// number serves as either kind of number. It is an error if the setting has another type, or is absent
+  /// and there is no `fallback`.
   template <detail::SettingType T>
   T get(const std::string& name, const std::optional<T>& fallback = {}) const;
 };
@@ -45,6 +53,8 @@ struct TrialResult {
   /// Why the trial failed, or else empty.
   std::string error = {};
   double seconds = 0;
+  /// Whether `Trial::report` told it to stop. Never set for a trial that failed.
+  bool stopped = false;
 };
 
 struct SweepOptions {
@@ -71,5 +81,10 @@ struct SweepOptions {
 /// all results: the best first, and the failed ones last. Only rank 0's `config` is read.
 std::vector<TrialResult> run_sweep(const std::filesystem::path& config, const std::filesystem::path& folder,
                                    const TrialFunction& function, const SweepOptions& options = {});
+
+/// Collective: the trial that `wandb agent` started this program for, or nothing if it did not. Rank 0 reads
+/// the file that WANDB_SWEEP_PARAM_PATH names. Only `config` is set, and `report` returns false, since the
+/// agent stops a trial with SIGTERM.
+std::optional<Trial> wandb_agent_trial(const dist::ProcessGroup& group);
 
 }  // namespace lockstep::training

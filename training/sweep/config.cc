@@ -1,9 +1,11 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <set>
 
+#include <lockstep/training/sweep/beta.h>
 #include <lockstep/training/sweep/config.h>
-#include <lockstep/training/sweep/yaml.h>
+#include <lockstep/training/sweep/structured.h>
 
 namespace lockstep::detail {
 namespace {
@@ -14,6 +16,7 @@ using Scale = SweepParameter::Scale;
 
 constexpr size_t kMaxParameters = 256;
 constexpr size_t kMaxValues = 4096;
+constexpr double kMaxBands = 100;
 /// Up to here a double holds every integer.
 constexpr double kMaxInteger = 0x1p52;
 
@@ -39,7 +42,7 @@ class ConfigReader {
     const YamlNode root = parse_yaml(file_);
     if (root.kind == YamlNode::Kind::Null) file_.refuse("it is empty");
     // The second list only tells W&B where to run and how to show the sweep.
-    check_keys(root, "the configuration", {"method", "metric", "parameters", "run_cap"},
+    check_keys(root, "the configuration", {"method", "metric", "parameters", "run_cap", "early_terminate"},
                {"program", "command", "name", "description", "project", "entity", "controller", "apiVersion",
                 "kind"});
     config_.method = keyword(required(root, "the configuration", "method"), {"grid", "random", "bayes"});
@@ -54,6 +57,7 @@ class ConfigReader {
       config_.run_cap = static_cast<int64_t>(integer(*cap));
       if (config_.run_cap < 1) refuse(*cap, "'run_cap' must be at least 1, but is ", cap->text);
     }
+    if (const YamlNode* rule = root.find("early_terminate")) read_early_terminate(*rule);
     read_parameters(required(root, "the configuration", "parameters"), "");
     std::ranges::sort(config_.parameters, {}, &SweepParameter::name);
     return config_;
@@ -118,6 +122,44 @@ class ConfigReader {
     if (const YamlNode* impute = metric.find("impute")) keyword(*impute, {"worst"});
   }
 
+  void read_early_terminate(const YamlNode& node) {
+    const std::string what = "'early_terminate'";
+    check_keys(node, what, {"type", "min_iter", "max_iter", "s", "eta", "strict"});
+    keyword(required(node, what, "type"), {"hyperband"});
+    if (config_.metric.empty()) refuse(node, what, " needs a 'metric' to compare trials by");
+    Hyperband& rule = config_.early_terminate.emplace();
+    if (const YamlNode* eta = node.find("eta")) {
+      rule.eta = number(*eta);
+      if (rule.eta <= 1) refuse(*eta, "'eta' must be above 1, but is ", eta->text);
+    }
+    if (const YamlNode* strict = node.find("strict")) {
+      const Setting value = strict->value();
+      if (!std::holds_alternative<bool>(value))
+        refuse(*strict, "'strict' must be true or false, but is ", shown(*strict));
+      rule.strict = std::get<bool>(value);
+    }
+    const YamlNode* min_iter = node.find("min_iter");
+    const YamlNode* max_iter = node.find("max_iter");
+    const YamlNode* s = node.find("s");
+    // As in W&B, max_iter wins if both forms are given.
+    if (max_iter != nullptr && s != nullptr) {
+      const double count = integer(*s);
+      if (count < 1 || count > kMaxBands)
+        refuse(*s, "'s' must be from 1 to ", kMaxBands, ", but is ", s->text);
+      rule.count_down_from(integer(*max_iter), static_cast<int64_t>(count));
+      if (rule.bands.empty())
+        refuse(*max_iter, "'max_iter' must be at least 'eta', which is ", rule.eta, ", but is ",
+               max_iter->text);
+    } else if (min_iter != nullptr) {
+      if (integer(*min_iter) < 1) refuse(*min_iter, "'min_iter' must be at least 1, but is ", min_iter->text);
+      rule.count_up_from(integer(*min_iter));
+      if (max_iter != nullptr || s != nullptr)
+        config_.warnings.push_back(what + " goes by 'min_iter' alone, unless it has both 'max_iter' and 's'");
+    } else {
+      refuse(node, what, " needs 'min_iter', or 'max_iter' and 's'");
+    }
+  }
+
   void read_parameters(const YamlNode& map, const std::string& prefix) {
     if (map.kind != YamlNode::Kind::Map || map.items.empty())
       refuse(map, "'parameters' must be a map of at least one parameter");
@@ -129,14 +171,11 @@ class ConfigReader {
         read_parameters(*nested, name + ".");
         continue;
       }
-      if (!options_.parameters.empty() && !contains(options_.parameters, name))
-        refuse(node, what, " is not known; trials take ", listed(options_.parameters));
-      if (std::ranges::count(config_.parameters, name, &SweepParameter::name) > 0)
-        refuse(node, what, " is given twice");
       if (config_.parameters.size() == kMaxParameters)
         refuse(node, "there are more than ", kMaxParameters, " parameters");
       SweepParameter parameter = read_parameter(node, what);
       parameter.name = name;
+      claim_names(node, parameter);
       if (config_.method == "grid" && parameter.grid_size() == 0) {
         refuse(node, what,
                " cannot be in a grid, which takes 'value', 'values' without 'probabilities', "
@@ -146,15 +185,38 @@ class ConfigReader {
     }
   }
 
+  /// Checks the names under which trials get a parameter: its own, and those of the entries of its maps.
+  void claim_names(const YamlNode& node, const SweepParameter& parameter) {
+    std::set<std::string> names = {parameter.name};
+    try {
+      for (const Setting& value : parameter.values) {
+        for (const auto& [name, entry] : unpack({{parameter.name, value}})) names.insert(name);
+      }
+    } catch (const Error& error) {
+      refuse(node, error.what());
+    }
+    const Names& known = options_.parameters;
+    for (const std::string& name : names) {
+      if (!claimed_.insert(name).second) refuse(node, "the parameter ", excerpt(name), " is given twice");
+      // A program may take a map whole, or entry by entry.
+      const auto covers = [&](const std::string& other) {
+        return other == name ||
+               (names.contains(other) && (name.starts_with(other + ".") || other.starts_with(name + ".")));
+      };
+      if (!known.empty() && std::ranges::none_of(known, covers))
+        refuse(node, "the parameter ", excerpt(name), " is not known; trials take ", listed(known));
+    }
+  }
+
   std::string distribution(const YamlNode& node, const std::string& what) const {
-    check_keys(node, what,
-               {"value", "values", "probabilities", "distribution", "min", "max", "q", "mu", "sigma"},
-               {"a", "b"});
+    check_keys(
+        node, what,
+        {"value", "values", "probabilities", "distribution", "min", "max", "q", "mu", "sigma", "a", "b"});
     if (const YamlNode* given = node.find("distribution")) {
       return keyword(*given, {"constant", "categorical", "categorical_w_probabilities", "int_uniform",
                               "uniform", "q_uniform", "log_uniform", "log_uniform_values", "q_log_uniform",
                               "q_log_uniform_values", "inv_log_uniform", "inv_log_uniform_values", "normal",
-                              "q_normal", "log_normal", "q_log_normal"});
+                              "q_normal", "log_normal", "q_log_normal", "beta", "q_beta"});
     }
     if (node.find("values") != nullptr) return "categorical";
     if (node.find("value") != nullptr) return "constant";
@@ -171,19 +233,23 @@ class ConfigReader {
     const std::string where = what + " (" + name + ")";
     if (name == "constant") {
       check_keys(node, where, {"value"}, {"distribution"});
-      return {.values = {setting(required(node, what, "value"), what)}};
+      return {.values = {read_setting(file_, required(node, what, "value"), what)}};
     }
     if (name.starts_with("categorical")) {
       check_keys(node, where, {"values", "probabilities"}, {"distribution"});
       return read_values(node, what);
     }
     const bool normal = name.ends_with("normal");
-    Names keys = normal ? Names{"mu", "sigma"} : Names{"min", "max"};
+    const bool beta = name.ends_with("beta");
+    Names keys = normal ? Names{"mu", "sigma"} : beta ? Names{"a", "b"} : Names{"min", "max"};
     if (name.starts_with("q_")) keys.emplace_back("q");
     check_keys(node, where, keys, {"distribution"});
 
     SweepParameter parameter;
-    parameter.kind = normal ? Kind::Normal : name == "int_uniform" ? Kind::Integers : Kind::Uniform;
+    parameter.kind = normal                  ? Kind::Normal
+                     : beta                  ? Kind::Beta
+                     : name == "int_uniform" ? Kind::Integers
+                                             : Kind::Uniform;
     if (name.find("log_") != std::string::npos)
       parameter.scale = name.starts_with("inv_") ? Scale::InverseExp : Scale::Exp;
     if (normal) {
@@ -192,6 +258,9 @@ class ConfigReader {
       parameter.first = mu != nullptr ? number(*mu) : 0;
       parameter.second = sigma != nullptr ? number(*sigma) : 1;
       if (parameter.second < 0) refuse(node, "'sigma' of ", what, " must not be negative");
+    } else if (beta) {
+      parameter.first = beta_shape(node.find("a"), what);
+      parameter.second = beta_shape(node.find("b"), what);
     } else {
       read_range(node, what, name, parameter);
     }
@@ -213,6 +282,15 @@ class ConfigReader {
                  : "");
     }
     return parameter;
+  }
+
+  double beta_shape(const YamlNode* node, const std::string& what) const {
+    if (node == nullptr) return 1;
+    const double shape = number(*node);
+    if (shape < kMinBetaShape || shape > kMaxBetaShape)
+      refuse(*node, "'", node->key, "' of ", what, " must be from ", kMinBetaShape, " to ", kMaxBetaShape,
+             ", but is ", node->text);
+    return shape;
   }
 
   void read_range(const YamlNode& node, const std::string& what, const std::string& name,
@@ -242,7 +320,7 @@ class ConfigReader {
       refuse(values, "'values' of ", what, " must be a list of 1 to ", kMaxValues, " values, such as [1, 2]");
     SweepParameter parameter;
     for (const YamlNode& item : values.items) {
-      Setting value = setting(item, what);
+      Setting value = read_setting(file_, item, what);
       // A grid visits each combination once, while in a draw a repeated value is more likely.
       if (config_.method != "grid" || std::ranges::count(parameter.values, value) == 0)
         parameter.values.push_back(std::move(value));
@@ -260,17 +338,10 @@ class ConfigReader {
     return parameter;
   }
 
-  Setting setting(const YamlNode& node, const std::string& what) const {
-    Setting value = node.value();
-    if (node.kind != YamlNode::Kind::Scalar || !std::isfinite(as_number(value).value_or(0)))
-      refuse(node, "a value of ", what, " is ", shown(node),
-             ", but must be a finite number, a string or a boolean");
-    return value;
-  }
-
   TextFile file_;
   const training::SweepOptions& options_;
   SweepConfig config_;
+  std::set<std::string> claimed_;
 };
 
 }  // namespace

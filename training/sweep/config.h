@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/training/sweep.h>
+#include <lockstep/training/sweep/hyperband.h>
 #include <lockstep/training/sweep/parameter.h>
 
 namespace lockstep::detail {
@@ -14,6 +15,7 @@ struct SweepConfig {
   bool maximize = false;
   std::optional<double> target = {};
   std::optional<int64_t> run_cap = {};
+  std::optional<Hyperband> early_terminate = {};
   /// By name.
   std::vector<SweepParameter> parameters = {};
   /// About what is valid, but probably not meant.

@@ -9,6 +9,7 @@
 #include <lockstep/core/io/atomic_file.h>
 #include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/training/sweep/folder.h>
+#include <lockstep/training/sweep/structured.h>
 
 namespace lockstep::detail {
 namespace {
@@ -28,7 +29,7 @@ std::string dump(const OrderedJson& json, int indent = -1) {
 OrderedJson parse_shallow(std::string_view text) {
   bool too_deep = false;
   OrderedJson json = OrderedJson::parse(
-      text, [&](int depth, OrderedJson::parse_event_t, OrderedJson&) { return !(too_deep |= depth > 8); },
+      text, [&](int depth, OrderedJson::parse_event_t, OrderedJson&) { return !(too_deep |= depth > 40); },
       false);
   return too_deep ? OrderedJson(OrderedJson::value_t::discarded) : json;
 }
@@ -45,9 +46,14 @@ OrderedJson identity(const SweepConfig& sweep, const training::SweepOptions& opt
                       {"metric", sweep.metric},
                       {"goal", sweep.maximize ? "maximize" : "minimize"},
                       {"seed", options.seed}};
+  if (sweep.early_terminate) json["early_terminate"] = sweep.early_terminate->describe();
   for (const SweepParameter& parameter : sweep.parameters)
     json["parameter " + parameter.name] = parameter.describe();
-  for (const auto& [name, value] : options.context) json["context " + name] = to_text(value);
+  for (const auto& [name, value] : options.context) {
+    // These strings are not packed, and may start with any byte.
+    const auto* text = std::get_if<std::string>(&value);
+    json["context " + name] = text != nullptr ? *text : to_text(value);
+  }
   return parse_shallow(dump(json));
 }
 
@@ -62,35 +68,38 @@ std::optional<std::string> read_file(const fs::path& path) {
 
 }  // namespace
 
-std::string to_line(const training::TrialResult& result) {
+std::string to_line(const training::TrialResult& result, const BandValues& band_values) {
   OrderedJson json = {{"trial", result.trial.number},
-                      {"status", result.error.empty() ? "finished" : "failed"},
+                      {"status", !result.error.empty() ? "failed"
+                                 : result.stopped      ? "stopped"
+                                                       : "finished"},
                       {"config", OrderedJson::object()},
                       {"metrics", OrderedJson::object()}};
   for (const auto& [name, value] : result.trial.config)
-    json["config"][name] = std::visit([](const auto& held) { return OrderedJson(held); }, value);
+    json["config"][name] = OrderedJson::parse(to_json(value));
   for (const auto& [name, value] : result.metrics) json["metrics"][name] = value;
   if (!result.error.empty()) json["error"] = result.error;
+  if (!band_values.empty()) json["at_bands"] = band_values;
   json["seed"] = result.trial.seed;
   json["seconds"] = std::round(result.seconds * 1000) / 1000;
   json["folder"] = trial_name(result.trial.number);
   return dump(json);
 }
 
-std::optional<training::TrialResult> from_line(std::string_view line, const fs::path& folder) {
+std::optional<training::TrialResult> from_line(std::string_view line, const fs::path& folder,
+                                               BandValues* band_values) {
   const OrderedJson json = parse_shallow(line);
   training::TrialResult result;
   try {
     result.trial.number = json.at("trial").get<int64_t>();
     result.trial.seed = json.at("seed").get<uint64_t>();
     result.seconds = json.at("seconds").get<double>();
-    if (json.at("status") != "finished") result.error = json.at("error").get<std::string>();
-    for (const auto& [name, value] : json.at("config").items()) {
-      result.trial.config[name] = value.is_boolean()          ? Setting(value.get<bool>())
-                                  : value.is_number_integer() ? Setting(value.get<int64_t>())
-                                  : value.is_number()         ? Setting(value.get<double>())
-                                                              : Setting(value.get<std::string>());
-    }
+    result.stopped = json.at("status") == "stopped";
+    if (json.at("status") != "finished" && !result.stopped)
+      result.error = json.at("error").get<std::string>();
+    for (const auto& [name, value] : json.at("config").items())
+      result.trial.config[name] = setting_from_json(dump(value));
+    if (band_values != nullptr) *band_values = json.value("at_bands", BandValues());
     for (const auto& [name, value] : json.at("metrics").items())
       result.metrics[name] = value.is_null() ? std::nan("") : value.get<double>();
   } catch (const OrderedJson::exception&) {
@@ -159,13 +168,15 @@ void SweepFolder::load(const SweepConfig& sweep) {
   for (size_t start = 0; start < text->size(); ++number) {
     const size_t end = std::min(text->find('\n', start), text->size());
     const std::string_view line = std::string_view(*text).substr(start, end - start);
-    std::optional<training::TrialResult> result = from_line(line, path_);
+    BandValues band_values;
+    std::optional<training::TrialResult> result = from_line(line, path_, &band_values);
     if (!result && end + 1 >= text->size()) {
       // The process died while it wrote this line, so the trial runs again.
       return check(ftruncate(trials_.get(), static_cast<off_t>(start)) == 0);
     }
     if (result && fits(result->trial)) {
       results_.push_back(std::move(*result));
+      band_values_.push_back(std::move(band_values));
     } else if (line.find_first_not_of(" \t\r") != std::string_view::npos) {
       refuse(concat("line ", number, " of ", kTrials, " is not the record of trial ", results_.size(),
                     "; restore it, or delete it and the lines after it to run those trials again"));
@@ -186,11 +197,11 @@ void SweepFolder::write(const std::string& text) const {
   check(trials_.write_all(text) && fsync(trials_.get()) == 0);
 }
 
-void SweepFolder::append(const training::TrialResult& result) {
-  const std::string line = to_line(result);
+void SweepFolder::append(const training::TrialResult& result, const BandValues& band_values) {
+  const std::string line = to_line(result, band_values);
   write(line + "\n");
   // As a resumed sweep will read it.
-  results_.push_back(*from_line(line, path_));
+  results_.push_back(*from_line(line, path_, &band_values_.emplace_back()));
 }
 
 }  // namespace lockstep::detail

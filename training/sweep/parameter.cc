@@ -6,7 +6,9 @@
 #include <numeric>
 
 #include <lockstep/kernels/runtime/fail.h>
+#include <lockstep/training/sweep/beta.h>
 #include <lockstep/training/sweep/parameter.h>
+#include <lockstep/training/sweep/structured.h>
 
 namespace lockstep::detail {
 namespace {
@@ -41,7 +43,7 @@ std::optional<double> as_number(const Setting& setting) {
 }
 
 std::string to_text(const Setting& setting, int digits) {
-  if (const auto* text = std::get_if<std::string>(&setting)) return *text;
+  if (const auto* text = std::get_if<std::string>(&setting)) return structure_of(setting).value_or(*text);
   if (const auto* flag = std::get_if<bool>(&setting)) return *flag ? "true" : "false";
   if (is_integer(setting)) return std::to_string(std::get<int64_t>(setting));
   std::array<char, 32> text = {};
@@ -65,7 +67,9 @@ Setting SweepParameter::quantile(double u) const {
   if (kind == Kind::Integers)
     return static_cast<int64_t>(std::min(first + std::floor(u * (second - first + 1)), second));
   if (scale == Scale::InverseExp) u = 1 - u;
-  double x = kind == Kind::Uniform ? std::lerp(first, second, u) : first + second * normal_quantile(u);
+  double x = kind == Kind::Uniform ? std::lerp(first, second, u)
+             : kind == Kind::Beta  ? beta_quantile(u, first, second)
+                                   : first + second * normal_quantile(u);
   if (scale != Scale::Linear) x = std::exp(scale == Scale::Exp ? x : -x);
   if (!q) return x;
   // Halves go to the even multiple, as in NumPy.
@@ -87,6 +91,7 @@ double SweepParameter::position(const Setting& value) const {
     return (static_cast<double>(index) + 0.5) / static_cast<double>(values.size());
   }
   if (kind == Kind::Integers) return (number - first + 0.5) / (second - first + 1);
+  if (kind == Kind::Beta) return beta_cdf(number, first, second);
   // Rounding can give 0, whose logarithm is as good as any very low one.
   double x = scale == Scale::Linear ? number : std::log(std::max(number, 1e-308));
   if (scale == Scale::InverseExp) x = -x;
@@ -118,13 +123,17 @@ std::string SweepParameter::describe() const {
   std::string text;
   if (kind == Kind::Values) {
     for (size_t i = 0; i < values.size(); ++i) {
-      const char* quote = std::holds_alternative<std::string>(values[i]) ? "'" : "";
+      const char* quote =
+          std::holds_alternative<std::string>(values[i]) && !structure_of(values[i]) ? "'" : "";
       text += concat(i > 0 ? ", " : "", quote, to_text(values[i]), quote);
       if (!probabilities.empty()) text += " at " + to_text(probabilities[i]);
     }
     return "[" + text + "]";
   }
-  const char* draw = kind == Kind::Integers ? "integers" : kind == Kind::Uniform ? "uniform" : "normal";
+  const char* draw = kind == Kind::Integers  ? "integers"
+                     : kind == Kind::Uniform ? "uniform"
+                     : kind == Kind::Beta    ? "beta"
+                                             : "normal";
   text = concat(draw, "(", to_text(first, 12), ", ", to_text(second, 12), ")");
   if (scale != Scale::Linear) text = concat(scale == Scale::Exp ? "exp(" : "exp(-", text, ")");
   return q ? text + " in steps of " + to_text(*q) : text;

@@ -13,16 +13,18 @@ std::string to_text(const Setting& setting, int digits = 0);
 
 /// The values that one parameter of a sweep can take, and how likely they are.
 struct SweepParameter {
-  enum class Kind { Values, Integers, Uniform, Normal };
+  enum class Kind { Values, Integers, Uniform, Normal, Beta };
   /// What is done to a uniform or normal draw x.
   enum class Scale { Linear, Exp, InverseExp };
 
   std::string name = {};
   Kind kind = Kind::Values;
+  /// Packed, as structured.h describes.
   std::vector<Setting> values = {};
   /// Empty if all values are equally likely.
   std::vector<double> probabilities = {};
-  /// The ends of the integers or of a uniform draw; the mean and the deviation of a normal one.
+  /// The ends of the integers or of a uniform draw; the mean and the deviation of a normal one; the
+  /// shapes a and b of a beta one.
   double first = 0;
   double second = 0;
   Scale scale = Scale::Linear;

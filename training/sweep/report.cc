@@ -30,7 +30,7 @@ std::string describe_trial(const TrialResult& result) {
   for (const auto& [name, value] : result.trial.config)
     text += concat(" ", name, "=", to_text(value, kDigits));
   if (!result.error.empty()) return one_line(text + " -> failed: " + result.error);
-  text += " ->";
+  text += result.stopped ? " -> stopped early:" : " ->";
   for (const auto& [name, value] : result.metrics) text += concat(" ", name, "=", to_text(value, kDigits));
   return one_line(text);
 }
@@ -46,6 +46,7 @@ std::string ranked_table(const SweepConfig& sweep, const std::vector<TrialResult
     row.push_back(has_rank               ? to_text(result.metrics.at(sweep.metric), kDigits)
                   : result.error.empty() ? "finished"
                                          : "failed");
+    if (result.stopped) row.back() += " (stopped)";
     for (const auto& [name, value] : result.trial.config) row.push_back(one_line(to_text(value, kDigits)));
     rows.push_back(std::move(row));
   }

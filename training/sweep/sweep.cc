@@ -11,11 +11,14 @@
 
 #include <lockstep/core/random.h>
 #include <lockstep/dist/transport/group.h>
+#include <lockstep/kernels/runtime/environment.h>
 #include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/training/sweep.h>
+#include <lockstep/training/sweep/agent_file.h>
 #include <lockstep/training/sweep/folder.h>
 #include <lockstep/training/sweep/report.h>
 #include <lockstep/training/sweep/search.h>
+#include <lockstep/training/sweep/structured.h>
 
 namespace lockstep::training {
 
@@ -40,7 +43,7 @@ class Leader {
   }
 
   /// The next trial as a line, or an empty one at the end.
-  std::string next() const {
+  std::string next() {
     const std::vector<TrialResult>& results = folder_.results();
     if (std::ssize(results) >= limit_ ||
         std::ranges::any_of(results, [&](const auto& r) { return meets_target(r); }))
@@ -48,17 +51,28 @@ class Leader {
     const std::optional<Config> config = suggest(sweep_, options_.seed, results);
     if (!config) return {};
     folder_.clear_next();
+    if (sweep_.early_terminate)
+      judge_.emplace(*sweep_.early_terminate, sweep_.maximize, folder_.band_values());
+    stopped_at_.reset();
     return to_line({.trial = {.number = std::ssize(results), .config = *config, .seed = options_.seed}});
   }
 
+  /// Whether the running trial is to stop.
+  bool report(double metric) {
+    if (!stopped_at_ && judge_ && judge_->report(metric)) stopped_at_ = metric;
+    return stopped_at_.has_value();
+  }
+
   void record(TrialResult result) {
+    result.stopped = stopped_at_ && result.error.empty();
+    if (result.stopped) result.metrics.try_emplace(sweep_.metric, *stopped_at_);
     if (result.error.empty() && !sweep_.metric.empty() && !sweep_.cost(result)) {
       const auto found = result.metrics.find(sweep_.metric);
       result.error =
           concat("the metric '", sweep_.metric, "' ",
                  found == result.metrics.end() ? "was not returned" : "is " + to_text(found->second));
     }
-    folder_.append(result);
+    folder_.append(result, judge_ ? judge_->values() : BandValues());
     print(describe_trial(result) + "\n");
   }
 
@@ -95,6 +109,9 @@ class Leader {
   SweepConfig sweep_;
   int64_t limit_;
   SweepFolder folder_;
+  // Of the running trial.
+  std::optional<HyperbandJudge> judge_;
+  std::optional<double> stopped_at_;  ///< the report that stopped it
 };
 
 /// Collective: what `work` returns on rank 0. If it throws, every rank does.
@@ -134,12 +151,28 @@ Outcome outcome_of(const std::function<void()>& work) {
   }
 }
 
-Outcome run_trial(const TrialFunction& function, const dist::ProcessGroup& group, TrialResult& result) {
+/// As users get it.
+Trial unpacked(Trial trial) {
+  trial.config = unpack(trial.config);
+  return trial;
+}
+
+/// `leader` is null except on rank 0.
+Outcome run_trial(const TrialFunction& function, const dist::ProcessGroup& group, Leader* leader,
+                  TrialResult& result) {
+  const auto running = std::make_shared<bool>();
+  const auto report = [&group, leader, alive = std::weak_ptr(running)](double metric) {
+    if (alive.expired()) fail("Trial::report: the trial has ended");
+    const bool stops = leader != nullptr && leader->report(metric);
+    return !group.impl().agree("Trial::report", stops ? "stop" : "").front().empty();
+  };
   const auto start = std::chrono::steady_clock::now();
   Outcome outcome = outcome_of([&] {
     const GeneratorGuard guard(Generator(result.trial.seed + group.rank()));
     std::filesystem::create_directories(result.trial.folder);
-    result.metrics = function(result.trial, group);
+    Trial trial = unpacked(result.trial);
+    trial.report = report;
+    result.metrics = function(trial, group);
   });
   // A GPU reports a fault at the next read, which must not be the next trial's.
   for (int i = 0; i < cuda_device_count(); ++i) {
@@ -179,17 +212,10 @@ dist::ProcessGroup regroup(const dist::CommunicationError& cause) {
   }
 }
 
-}  // namespace
-
-template <SettingType T>
-T Trial::get(const std::string& name, const std::optional<T>& fallback) const {
-  const auto found = config.find(name);
-  if (found == config.end()) {
-    if (!fallback) fail("Trial::get: the sweep has no parameter '", name, "'");
-    return *fallback;
-  }
-  if (const T* exact = std::get_if<T>(&found->second)) return *exact;
-  const std::optional<double> number = as_number(found->second);
+template <ScalarSetting T>
+T setting_as(const Setting& setting, const std::string& what) {
+  if (const T* exact = std::get_if<T>(&setting)) return *exact;
+  const std::optional<double> number = as_number(setting);
   const char* wanted = std::is_same_v<T, bool> ? "a boolean" : "a string; put it in quotes";
   if constexpr (std::is_same_v<T, double>) {
     if (number) return *number;
@@ -199,15 +225,44 @@ T Trial::get(const std::string& name, const std::optional<T>& fallback) const {
       return static_cast<T>(*number);
     wanted = "a whole number";
   }
-  const bool is_text = std::holds_alternative<std::string>(found->second);
-  fail("Trial::get: the parameter '", name, "' is ", is_text ? "the string " : "", to_text(found->second),
-       ", but must be ", wanted);
+  const bool is_text = std::holds_alternative<std::string>(setting);
+  fail("Trial::get: ", what, " is ", is_text ? "the string " : "", to_text(setting), ", but must be ",
+       wanted);
+}
+
+}  // namespace
+
+template <SettingType T>
+T Trial::get(const std::string& name, const std::optional<T>& fallback) const {
+  const auto found = config.find(name);
+  if (found == config.end()) {
+    if (!fallback) fail("Trial::get: the sweep has no parameter '", name, "', or it is null");
+    return *fallback;
+  }
+  const std::string what = "the parameter '" + name + "'";
+  if constexpr (ScalarSetting<T>) {
+    return setting_as<T>(found->second, what);
+  } else {
+    const std::optional<std::vector<Setting>> items = items_of(found->second);
+    if (!items)
+      fail("Trial::get: ", what, " is ", to_text(found->second), ", but must be a list without null");
+    T list;
+    for (const Setting& item : *items)
+      list.push_back(setting_as<typename T::value_type>(item, "an item of " + what));
+    return list;
+  }
 }
 
 template bool Trial::get(const std::string&, const std::optional<bool>&) const;
 template int64_t Trial::get(const std::string&, const std::optional<int64_t>&) const;
 template double Trial::get(const std::string&, const std::optional<double>&) const;
 template std::string Trial::get(const std::string&, const std::optional<std::string>&) const;
+template std::vector<bool> Trial::get(const std::string&, const std::optional<std::vector<bool>>&) const;
+template std::vector<int64_t> Trial::get(const std::string&,
+                                         const std::optional<std::vector<int64_t>>&) const;
+template std::vector<double> Trial::get(const std::string&, const std::optional<std::vector<double>>&) const;
+template std::vector<std::string> Trial::get(const std::string&,
+                                             const std::optional<std::vector<std::string>>&) const;
 
 std::vector<TrialResult> run_sweep(const std::filesystem::path& config, const std::filesystem::path& folder,
                                    const TrialFunction& function, const SweepOptions& options) {
@@ -217,7 +272,7 @@ std::vector<TrialResult> run_sweep(const std::filesystem::path& config, const st
   std::string line = from_rank_0(group, [&] { return leader.emplace(config, folder, options).next(); });
   while (!line.empty()) {
     TrialResult result = *from_line(line, folder);
-    const Outcome outcome = run_trial(function, group, result);
+    const Outcome outcome = run_trial(function, group, leader ? &*leader : nullptr, result);
     try {
       result.error = leave_trial(group, result.trial.number, outcome);
     } catch (const dist::CommunicationError& error) {
@@ -237,8 +292,20 @@ std::vector<TrialResult> run_sweep(const std::filesystem::path& config, const st
   }
   std::istringstream lines(from_rank_0(group, [&] { return leader->finish(); }));
   std::vector<TrialResult> results;
-  while (std::getline(lines, line)) results.push_back(*from_line(line, folder));
+  while (std::getline(lines, line)) {
+    TrialResult& result = results.emplace_back(*from_line(line, folder));
+    result.trial = unpacked(result.trial);
+  }
   return results;
+}
+
+std::optional<Trial> wandb_agent_trial(const dist::ProcessGroup& group) {
+  const std::string line = from_rank_0(group, [] {
+    const std::optional<std::string> path = environment_variable("WANDB_SWEEP_PARAM_PATH");
+    return path ? to_line({.trial = {.config = read_agent_file(*path)}}) : "";
+  });
+  if (line.empty()) return {};
+  return unpacked({.config = from_line(line, {})->trial.config});
 }
 
 }  // namespace lockstep::training

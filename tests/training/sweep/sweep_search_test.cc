@@ -6,6 +6,7 @@
 #include <set>
 
 #include <gtest/gtest.h>
+#include <nlohmann/json.hpp>
 
 #include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/training/sweep/search.h>
@@ -88,7 +89,8 @@ TEST(SweepConfig, YamlAndJsonGiveTheSameSweep) {
 TEST(SweepConfig, WhatIsNotSupportedIsRefusedByNameAndLine) {
   const std::string start = "method: random\nparameters:\n  x: {value: 1}\n";
   for (const auto& [more, part] : std::vector<std::pair<std::string, std::string>>{
-           {"early_terminate: {type: hyperband}", "'early_terminate'"},
+           {"early_terminate: {type: hyperband, min_iter: 3}", "needs a 'metric'"},
+           {"early_stop: {type: hyperband}", "'early_stop'"},
            {"metric: {name: loss, gaol: minimize}", "'gaol'"},
            {"metric: {name: loss, goal: minimise}", "'minimise'"},
            {"metric: {name: loss, impute: best}", "'impute'"},
@@ -97,7 +99,9 @@ TEST(SweepConfig, WhatIsNotSupportedIsRefusedByNameAndLine) {
            {"run_cap: '3'", "the string '3'"},
            {"method: grid", "twice"},
            {"  y: 3", "'value'"},
-           {"  y: {distribution: beta, a: 1}", "'beta'"},
+           {"  y: {distribution: gamma, a: 1}", "'gamma'"},
+           {"  y: {distribution: beta, a: 0}", "'a'"},
+           {"  y: {distribution: beta, min: 0}", "'min'"},
            {"  y: {vales: [1]}", "'vales'"},
            {"  y: {values: [1], min: 0}", "'min'"},
            {"  y: {min: 0, max: 1, q: 2}", "'q'"},
@@ -105,8 +109,9 @@ TEST(SweepConfig, WhatIsNotSupportedIsRefusedByNameAndLine) {
            {"  y: {min: 2, max: 1}", "above"},
            {"  y: {min: 0, max: .inf}", "finite"},
            {"  y: {values: []}", "list of 1 to"},
-           {"  y: {values: [[1, 2]]}", "a list"},
-           {"  y: {value: null}", "empty"},
+           {"  y: {values: [[1, .nan]]}", "not finite"},
+           {"  y: {value: {a.b: 1, a: {b: 2}}}", "two settings are called 'y.a.b'"},
+           {"  y: {value: {" + std::string(255, 'k') + ": 1}}", "256 bytes"},
            {"  y: {values: [1, 2], probabilities: [0.5, 0.6]}", "sum to 1"},
            {"  y: {distribution: log_uniform_values, min: 0, max: 1}", "positive"},
            {"  y: {distribution: log_uniform, min: 1, max: 1000}", "logarithms"},
@@ -117,6 +122,23 @@ TEST(SweepConfig, WhatIsNotSupportedIsRefusedByNameAndLine) {
            {"\ty: {value: 1}", "tab"}}) {
     EXPECT_TRUE(refused(start + more + "\n", {"line 4", part})) << more;
   }
+  for (const auto& [rule, part] : std::vector<std::pair<std::string, std::string>>{
+           {"min_iter: 3", "'type'"},
+           {"type: envelope", "'envelope'"},
+           {"type: hyperband", "'min_iter', or 'max_iter' and 's'"},
+           {"type: hyperband, max_iter: 9", "'min_iter', or 'max_iter' and 's'"},
+           {"type: hyperband, max_iter: 2, s: 1", "at least 'eta'"},
+           {"type: hyperband, max_iter: 9, s: 101", "'s'"},
+           {"type: hyperband, min_iter: 0", "'min_iter'"},
+           {"type: hyperband, min_iter: 1.5", "whole"},
+           {"type: hyperband, min_iter: 1, eta: 1", "'eta'"},
+           {"type: hyperband, min_iter: 1, strict: 1", "'strict'"},
+           {"type: hyperband, miniter: 1", "'miniter'"}}) {
+    EXPECT_TRUE(refused(detail::concat(start, "early_terminate: {", rule, "}\nmetric: {name: loss}"),
+                        {"line 4", part}))
+        << rule;
+  }
+  EXPECT_TRUE(refused(start + "  y: {value: {a: 1}}\n  y.a: {value: 2}", {"line 5", "'y.a'", "twice"}));
   EXPECT_TRUE(refused("", {"empty"}));
   EXPECT_TRUE(refused("method: grid\n", {"'parameters'"}));
   EXPECT_TRUE(refused(start + "name: \"open\nrun_cap: 3\n", {"not valid YAML"}));
@@ -147,6 +169,8 @@ TEST(SweepConfig, DistributionsHaveTheQuantilesThatWandbDefines) {
            {"distribution: log_uniform_values, min: 1e-5, max: 1e-1", 0.25, 1e-4},
            {"distribution: inv_log_uniform, min: 0, max: 4", 0.25, std::exp(-3)},
            {"distribution: inv_log_uniform_values, min: 1e-5, max: 1e-1", 0.25, 1e-4},
+           {"distribution: beta", 0.3, 0.3},
+           {"distribution: beta, a: 2", 0.25, 0.5},
            {"distribution: normal", 0.975, kZ},
            {"distribution: normal, mu: 1, sigma: 2", 0.025, 1 - 2 * kZ},
            {"distribution: log_normal, mu: 1, sigma: 2", 0.975, std::exp(1 + 2 * kZ)}}) {
@@ -164,11 +188,35 @@ TEST(SweepConfig, DistributionsHaveTheQuantilesThatWandbDefines) {
            {"distribution: q_log_uniform_values, min: 10, max: 1000, q: 8", 0.6, int64_t{160}},
            {"distribution: q_normal, sigma: 10, q: 3", 0.975, int64_t{21}},
            {"distribution: q_log_normal, q: 0.5", 0.975, 7.0},
+           {"distribution: q_beta, a: 2, q: 0.25", 0.3, 0.5},
            {"values: [a, b, c], probabilities: [0.1, 0, 0.9]", 0.09, "a"},
            {"values: [a, b, c], probabilities: [0.1, 0, 0.9]", 0.11, "c"},
            {"distribution: constant, value: 2.0", 0.5, 2.0}}) {
     EXPECT_EQ(parameter(body).quantile(u), expected) << body;
   }
+}
+
+TEST(SweepConfig, BetaQuantilesAreThoseOfWandbsPackage) {
+  const auto cases =
+      nlohmann::json::parse(std::ifstream(LOCKSTEP_TEST_DIR "/reference/sweeps.json")).at("beta");
+  ASSERT_EQ(cases.size(), 6);
+  for (const auto& shape : cases) {
+    const auto x = parameter(detail::concat("distribution: beta, a: ", shape["a"], ", b: ", shape["b"]));
+    for (const auto& [u, expected] : shape["quantiles"].get<std::vector<std::pair<double, double>>>()) {
+      EXPECT_NEAR(std::get<double>(x.quantile(u)), expected, 1e-10 * expected) << shape;
+      EXPECT_NEAR(x.position(expected), u, 1e-10) << shape;
+    }
+  }
+  // At the limits, a symmetric distribution still has half of its mass on either side.
+  EXPECT_NEAR(std::get<double>(parameter("distribution: beta, a: 1e6, b: 1e6").quantile(0.5)), 0.5, 1e-9);
+  EXPECT_NEAR(parameter("distribution: beta, a: 1e-6, b: 1e-6").position(0.5), 0.5, 1e-9);
+}
+
+TEST(SweepConfig, AProgramMayDeclareAMapWholeOrByItsEntries) {
+  const std::string text = "method: grid\nparameters: {adam: {values: [{lr: 1}, {lr: 2, eps: 3}]}}";
+  EXPECT_EQ(read(text, {.parameters = {"adam"}}).parameters.at(0).values.size(), 2);
+  EXPECT_EQ(read(text, {.parameters = {"adam.lr", "adam.eps"}}).parameters.at(0).values.size(), 2);
+  EXPECT_TRUE(throws([&] { read(text, {.parameters = {"adam.lr"}}); }, {"'adam.eps' is not known"}));
 }
 
 TEST(SweepConfig, LogUniformWithLikelyValuesForBoundsIsPointedOut) {

@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <fstream>
 
+#include <nlohmann/json.hpp>
+
 #include <lockstep/dist/transport/group.h>
 
 #include "support/ranks.h"
@@ -116,6 +118,147 @@ TEST(Sweep, StopsAtTheCountTheCapOrTheTarget) {
   EXPECT_FALSE(fs::exists(out()));
 }
 
+TEST(Sweep, ListsMapsAndNullReachTheTrialAndSurviveAResume) {
+  const std::string text =
+      "method: grid\nparameters:\n"
+      "  adam: {values: [{lr: 0.5, betas: [0.9, 1]}, {betas: [0.9, 1], lr: 0.5}]}\n"
+      "  clip: {values: [null, 2]}\n  widths: {values: [[64, 32], []]}\n  words: {value: [a, '1', 'é\"']}\n";
+  std::vector<std::pair<double, std::vector<int64_t>>> seen;
+  const auto function = [&](const Trial& trial, const ProcessGroup& /*group*/) {
+    EXPECT_EQ(trial.get<double>("adam.lr"), 0.5);
+    EXPECT_EQ(trial.get<std::vector<double>>("adam.betas"), (std::vector{0.9, 1.0}));
+    EXPECT_EQ(trial.get<std::string>("adam"), R"({"betas":[0.9,1],"lr":0.5})");
+    EXPECT_EQ(trial.get<std::vector<std::string>>("words"), (std::vector<std::string>{"a", "1", "é\""}));
+    seen.emplace_back(trial.get<double>("clip", -1), trial.get<std::vector<int64_t>>("widths"));
+    return TrialMetrics();
+  };
+  sweep(text, function, {.count = 1});
+  const Results results = sweep(text, function);
+  EXPECT_TRUE(errors(results).empty());
+  EXPECT_EQ(seen, (decltype(seen){{-1, {64, 32}}, {-1, {}}, {2, {64, 32}}, {2, {}}}));
+  EXPECT_TRUE(
+      contents(out() / "trials.jsonl")
+          .starts_with(R"({"trial":0,"status":"finished","config":{"adam":{"betas":[0.9,1],"lr":0.5},)"
+                       R"("clip":null,"widths":[64,32],)"));
+  const Trial& first = results.at(0).trial;
+  EXPECT_TRUE(throws([&] { first.get<double>("clip"); }, {"'clip'", "null"}));
+  EXPECT_TRUE(throws([&] { first.get<double>("adam", 1); }, {"'adam'", "a number"}));
+  EXPECT_TRUE(throws([&] { first.get<std::vector<bool>>("widths"); }, {"an item of", "64", "a boolean"}));
+  EXPECT_TRUE(throws([&] { first.get<std::vector<double>>("adam.lr"); }, {"0.5", "a list"}));
+}
+
+TEST(Sweep, BayesResumesTheSameOverListsNullAndBeta) {
+  const std::string deep = std::string(27, '[') + std::string(27, ']');
+  const std::string text =
+      "method: bayes\nmetric: {name: loss}\nrun_cap: 7\nparameters:\n  x: {distribution: beta, a: 2, b: 3}\n"
+      "  shape: {values: [[1, 2.0], '[1,2.0]', null, {a: 1e-7}, " +
+      deep + "]}\n";
+  sweep(text, loss_is_x, {.count = 5}, "broken");
+  const Results whole = sweep(text, loss_is_x);
+  EXPECT_EQ(whole.size(), 7);
+  EXPECT_EQ(configs(sweep(text, loss_is_x, {}, "broken")), configs(whole));
+}
+
+TEST(Sweep, HyperbandDecidesAsWandbsPackageDoesAcrossAResume) {
+  if (device().is_cuda()) GTEST_SKIP() << "it uses no device, and syncs 360 trials; the CPU's run covers it";
+  const char* other = std::getenv("LOCKSTEP_SWEEPS_REFERENCE");
+  const auto cases = nlohmann::json::parse(
+                         std::ifstream(other != nullptr ? other : LOCKSTEP_TEST_DIR "/reference/sweeps.json"))
+                         .at("hyperband");
+  ASSERT_GE(cases.size(), 18);
+  for (const auto& reference : cases) {
+    std::vector<int> stops;
+    const auto function = [&](const Trial& trial, const ProcessGroup& /*group*/) {
+      int reports = 0;
+      bool stopped = false;
+      for (const auto& value : reference["curves"][trial.number]) {
+        ++reports;
+        stopped = trial.report(value.is_null() ? std::nan("") : value.get<double>());
+        if (stopped) break;
+      }
+      stops.push_back(stopped ? reports : 0);
+      // W&B compares with failed trials too.
+      if (trial.number % 7 == 3) throw Error("late");
+      return TrialMetrics{{"loss", 0}};
+    };
+    fs::remove_all(out());
+    sweep(reference["config"].dump(), function, {.count = 9});
+    for (const auto& result : sweep(reference["config"].dump(), function)) {
+      const int64_t number = result.trial.number;
+      EXPECT_EQ(result.stopped, reference["stops"][number] != 0 && number % 7 != 3);
+    }
+    EXPECT_EQ(stops, reference["stops"].get<std::vector<int>>()) << reference["config"];
+  }
+}
+
+TEST(Sweep, AllRanksStopTogetherOnRank0sReportsAndTheRecordSaysSo) {
+  on_ranks(2, [](const ProcessGroup& group) {
+    const std::string text = std::string(kGrid) + "early_terminate: {type: hyperband, min_iter: 2}\n";
+    std::vector<int> epochs(5);
+    Trial kept;
+    const auto function = [&](const Trial& trial, const ProcessGroup& ranks) {
+      kept = trial;
+      const double x = trial.get<double>("x");
+      for (int& epoch = epochs[trial.number]; epoch < 4;) {
+        ++epoch;
+        ranks.barrier();
+        // The last trial is the worst, but never reports.
+        if (x != 5 && trial.report(ranks.rank() == 0 ? x : -x)) return TrialMetrics();
+      }
+      return loss_is_x(trial, ranks);
+    };
+    std::FILE* file = group.rank() == 0 ? std::fopen(out("table").c_str(), "w") : nullptr;
+    const Results results = sweep(text, function, {.group = group, .file = file});
+    // At the band, 4 meets the threshold 3 of {1, 3, 4}, and 2 the threshold 2 of {1, 2, 3, 4}.
+    EXPECT_EQ(epochs, (std::vector{4, 4, 2, 4, 4}));
+    for (const auto& result : results) EXPECT_EQ(result.stopped, result.trial.number == 2);
+    EXPECT_TRUE(throws([&] { kept.report(0); }, {"Trial::report", "ended"}));
+    EXPECT_TRUE(
+        throws([&] { sweep(kGrid, function, {.group = group}); }, {"different sweep", "early_terminate"}));
+    if (file == nullptr) return;
+    std::fclose(file);
+    EXPECT_NE(contents(out("table")).find("\n4     2      4 (stopped)  4\n"), std::string::npos);
+    EXPECT_NE(
+        contents(out() / "trials.jsonl")
+            .find(
+                R"({"trial":2,"status":"stopped","config":{"x":4},"metrics":{"loss":4.0},"at_bands":[4.0],)"),
+        std::string::npos);
+  });
+}
+
+TEST(Sweep, WithoutEarlyTerminateNoReportStopsATrial) {
+  const Results results = sweep(kGrid, [](const Trial& trial, const ProcessGroup& group) {
+    for (int epoch = 0; epoch < 9; ++epoch) EXPECT_FALSE(trial.report(trial.get<double>("x")));
+    return loss_is_x(trial, group);
+  });
+  EXPECT_TRUE(errors(results).empty());
+  EXPECT_FALSE(Trial().report(1));
+}
+
+TEST(Sweep, AnAgentsTrialIsReadOnRank0AndIsTheSameOnAllRanks) {
+  on_ranks(2, [](const ProcessGroup& group) {
+    unsetenv("WANDB_SWEEP_PARAM_PATH");
+    EXPECT_FALSE(training::wandb_agent_trial(group));
+    const auto from = [&](const std::string& text) {
+      if (group.rank() == 0) {
+        std::ofstream(out("config.yaml")) << text;
+        setenv("WANDB_SWEEP_PARAM_PATH", out("config.yaml").c_str(), 1);
+      }
+      return training::wandb_agent_trial(group).value();
+    };
+    EXPECT_EQ(from("wandb_version: 1\n\nlr:\n  value: 1.0e-05\nclip:\n  value: null\nnet:\n  value:\n"
+                   "    widths:\n    - 64\n    - 32\n    act: 'on'\n")
+                  .config,
+              (training::Config{{"lr", 1e-5},
+                                {"net", R"({"act":"on","widths":[64,32]})"},
+                                {"net.act", "on"},
+                                {"net.widths", "[64,32]"}}));
+    EXPECT_TRUE(from("wandb_version: 1").config.empty());
+    EXPECT_TRUE(throws([&] { from(kGrid); }, {"^wandb_agent_trial", "config.yaml", "wandb_version"}));
+    EXPECT_TRUE(throws([&] { from("wandb_version: 1\nlr: 3"); }, {"line 2", "'lr'", "'value'"}));
+  });
+}
+
 TEST(Sweep, SettingsAreReadByType) {
   const Trial trial = {
       .config = {{"n", int64_t{3}}, {"whole", 4.0}, {"half", 0.5}, {"text", "1"}, {"flag", false}}};
@@ -225,8 +368,8 @@ TEST(Sweep, EveryRankGetsTheSettingsTheResultsAndTheErrors) {
               {.group = group});
     ASSERT_EQ(results.size(), 9);
     for (const auto& result : results) EXPECT_EQ(result.metrics.at("loss"), result.trial.get<double>("x"));
-    EXPECT_TRUE(
-        throws([&] { sweep("early_terminate: 1", loss_is_x, {.group = group}); }, {"'early_terminate'"}));
+    EXPECT_TRUE(throws([&] { sweep(std::string(kGrid) + "early_terminate: 1", loss_is_x, {.group = group}); },
+                       {"'early_terminate'"}));
     EXPECT_TRUE(throws([&] { sweep(kGrid, loss_is_x, {.group = group}); }, {"different sweep"}));
   });
 }
