@@ -56,4 +56,5 @@
 #include <lockstep/training/progress.h>
 #include <lockstep/training/sweep.h>
 #include <lockstep/training/tracker.h>
+#include <lockstep/training/wandb_tracker.h>
 #include <lockstep/version.h>

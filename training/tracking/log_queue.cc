@@ -5,6 +5,7 @@
 #include <lockstep/core/tensor/tensor_impl.h>
 #include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/training/tracking/log_queue.h>
+#include <lockstep/training/wandb_tracker.h>
 
 namespace lockstep::detail {
 
@@ -47,6 +48,12 @@ LogQueue::~LogQueue() {
   if (entries_.empty() || std::uncaught_exceptions() > 0) return;
   std::cerr << concat("lockstep: the last ", entries_.size(),
                       " log calls were not written; call end_training() before the accelerator ends\n");
+}
+
+void LogQueue::add_tracker(Tracker& tracker) {
+  // A new virtual function of `Tracker` would call any `start` that a user's tracker happens to have.
+  if (auto* wandb = dynamic_cast<training::WandbTracker*>(&tracker)) wandb->start();
+  trackers_.push_back(&tracker);
 }
 
 void LogQueue::log(int64_t step, const std::map<std::string, TensorOrScalar>& values) {

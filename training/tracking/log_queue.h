@@ -17,7 +17,8 @@ class LogQueue {
   /// The trackers may be gone by now, so entries that are still held are only reported.
   ~LogQueue();
 
-  void add_tracker(training::Tracker& tracker) { trackers_.push_back(&tracker); }
+  /// Starts a `WandbTracker`, so that what it lacks is an error before training begins.
+  void add_tracker(training::Tracker& tracker);
 
   void log(int64_t step, const std::map<std::string, TensorOrScalar>& values);
   void log_image(int64_t step, const std::string& name, const Tensor& image);

@@ -76,6 +76,8 @@ int count_columns(std::string_view text) {
   return static_cast<int>(std::ranges::count_if(text, starts_character));
 }
 
+std::string json_string(const std::string& bytes) { return json_value(bytes); }
+
 std::string json_object(const training::Config& config) {
   std::string text = "{";
   for (const auto& [name, value] : config) {

@@ -15,6 +15,8 @@ inline bool starts_character(char byte) { return (static_cast<unsigned char>(byt
 /// The columns that UTF-8 text takes on a terminal, counting one for each character.
 int count_columns(std::string_view text);
 
+/// In quotes, and as valid UTF-8.
+std::string json_string(const std::string& bytes);
 /// JSON has no NaN or infinity, so those become the strings "NaN", "Infinity" and "-Infinity".
 std::string json_object(const training::Config& config);
 
