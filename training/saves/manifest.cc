@@ -88,6 +88,7 @@ Manifest manifest_from(const std::filesystem::path& file, const Json& content) {
   };
   for (const auto& [name, kind] : manifest.objects) {
     if (!is_valid_name(name)) throw DamagedSave(file, concat("has the invalid name ", Json(name).dump()));
+    if (kind == "tracker" && !content.at("files").contains(name + kExtension)) continue;  // in rank 0's file
     if (kind != "generator") add_file(name);
   }
   add_file(kScalerFile);

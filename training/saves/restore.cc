@@ -159,7 +159,8 @@ class Restorer {
       if (loader != nullptr && is_sharded(**loader)) continue;  // it was not when it was saved
       const bool is_position =
           object == nullptr || loader != nullptr || std::holds_alternative<Generator*>(*object);
-      if (!is_position && manifest_.world_size != run_.group.world_size()) {
+      const bool is_tracker = std::get_if<training::Tracker*>(object) != nullptr;
+      if (!is_position && !is_tracker && manifest_.world_size != run_.group.world_size()) {
         refuse(full_name, " is local to each of its ", manifest_.world_size,
                " ranks, so it cannot be loaded on ", run_.group.world_size());
       }

@@ -4,6 +4,7 @@
 #include <lockstep/optim/step/optimizer_impl.h>
 #include <lockstep/optim/step/state_names.h>
 #include <lockstep/training/saves/snapshot.h>
+#include <lockstep/training/wandb_tracker.h>
 
 namespace lockstep::detail {
 namespace {
@@ -85,7 +86,11 @@ class SnapshotBuilder {
   }
 
   void add(const std::string& name, training::Tracker* tracker) {
-    if (run_.group.rank() == 0) add_shared(name, tracker->state_dict());
+    if (run_.group.rank() != 0) return;
+    if (dynamic_cast<training::WandbTracker*>(tracker) == nullptr)
+      return add_shared(name, tracker->state_dict());
+    // It goes into rank 0's file, since syncing one more would slow a loop that saves at every step.
+    for (const auto& [key, tensor] : tracker->state_dict()) add_tensor(name, key, tensor, true);
   }
 
   void add(const std::string& name, Generator* generator) {
