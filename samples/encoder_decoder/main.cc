@@ -61,6 +61,7 @@ int train(int argc, char** argv) {
   training::AcceleratorOptions options = {.catch_signals = true};
   std::string optimizer = "adamw";
   int64_t seed = 0;
+  std::string project;
 
   samples::Flags flags("encoder_decoder train",
                        "Fine-tunes a T5, or without --model trains a small byte-level one from scratch.");
@@ -82,6 +83,7 @@ int train(int argc, char** argv) {
   flags.add("eval-every", settings.eval_every, "Steps between validations", 1);
   flags.add("save-every", settings.save_every, "Steps between checkpoints", 1);
   flags.add("seed", seed, "Seeds the order of the pairs, dropout and new weights");
+  flags.add("wandb", project, "Also logs to this project of Weights & Biases");
 
   return flags.run(argc, argv, [&] {
     require("--out", settings.out);
@@ -91,10 +93,14 @@ int train(int argc, char** argv) {
 
     training::JsonLinesTracker json_lines(settings.out / "logs");
     training::TensorBoardTracker tensorboard(settings.out / "logs");
+    training::WandbTracker wandb({.project = project});
     training::Accelerator accelerator(options);
     accelerator.prepare("json_lines", json_lines);
     accelerator.prepare("tensorboard", tensorboard);
-    return t5::train(accelerator, pairs, settings).interrupted ? samples::kStopped : 0;
+    if (!project.empty()) accelerator.prepare("wandb", wandb);
+    const int status = t5::train(accelerator, pairs, settings).interrupted ? samples::kStopped : 0;
+    wandb.finish(status);
+    return status;
   });
 }
 

@@ -156,14 +156,16 @@ class Run {
 
   void loop(int64_t left) {
     training::ProgressBar progress(left, {.file = report_.rdbuf() != nullptr ? stderr : nullptr});
-    while (accelerator_.steps() < settings_.steps && !result_.interrupted) {
+    for (bool is_last = false; !is_last && !result_.interrupted;) {
       const Tensor grad_norm = step().grad_norm;
-      const bool is_last = accelerator_.steps() == settings_.steps;
+      is_last = accelerator_.steps() == settings_.steps;
       result_.interrupted = !is_last && settings_.stop_on_signal && accelerator_.should_stop();
       const auto is_due = [&](int64_t every) { return is_last || accelerator_.steps() % every == 0; };
-      const bool saves = !settings_.out.empty() && (is_due(settings_.save_every) || result_.interrupted);
 
-      if (is_due(settings_.eval_every)) evaluate();
+      if (is_due(settings_.eval_every)) {
+        const double loss = evaluate();
+        if (settings_.ends_early && settings_.ends_early(loss)) is_last = true;
+      }
       if (is_due(kLogEvery)) {
         const double loss = take_training_loss();
         accelerator_.log({{"train_loss", loss}, {"grad_norm", grad_norm}});
@@ -171,6 +173,7 @@ class Run {
         if (result_.loss != 0) shown.emplace_back("last evaluation", result_.loss);
         progress.set_postfix(std::move(shown));
       }
+      const bool saves = !settings_.out.empty() && (is_due(settings_.save_every) || result_.interrupted);
       if (saves) accelerator_.save_state(settings_.out / "checkpoints");
       progress.update();
     }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <iosfwd>
 
 #include "batches.h"
@@ -40,6 +41,9 @@ struct TrainSettings {
   bool stop_on_signal = false;
   /// Rank 0 reports here, and shows a progress bar. Null is silent.
   std::ostream* report = nullptr;
+  /// Every rank calls it with the held-out loss of each validation but the one before training. If it returns
+  /// true, which it must on all ranks or none, the run ends as if that step were its last.
+  std::function<bool(double loss)> ends_early = {};
 };
 
 struct TrainResult {

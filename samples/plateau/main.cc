@@ -22,6 +22,7 @@ struct Settings {
   int64_t seed = 0;
   std::filesystem::path data = samples::kFashionFolder;
   std::filesystem::path out = "runs/plateau";
+  std::string wandb;
 };
 
 struct Classifier : nn::Module {
@@ -65,6 +66,7 @@ int train(const Settings& settings) {
   optim::ReduceLROnPlateau scheduler(
       optimizer, {.mode = optim::PlateauMode::Max, .factor = 0.2, .patience = 0, .threshold = 0.01});
   training::JsonLinesTracker log(settings.out);
+  training::WandbTracker wandb({.project = settings.wandb});
 
   accelerator.prepare("model", model);
   accelerator.prepare("optimizer", optimizer);
@@ -73,6 +75,7 @@ int train(const Settings& settings) {
   accelerator.prepare("validation", validation);
   accelerator.prepare("test", test);
   accelerator.prepare("log", log);
+  if (!settings.wandb.empty()) accelerator.prepare("wandb", wandb);
   const std::filesystem::path checkpoints = settings.out / "checkpoints";
   if (settings.resume && accelerator.has_state(checkpoints)) accelerator.load_state(checkpoints);
 
@@ -122,5 +125,6 @@ int main(int argc, char** argv) {
   flags.add("seed", settings.seed, "Seeds the weights and the data order");
   flags.add("data", settings.data, "The folder of Fashion-MNIST or MNIST");
   flags.add("out", settings.out, "Receives checkpoints/ and metrics.jsonl");
+  flags.add("wandb", settings.wandb, "Also logs to this project of Weights & Biases");
   return flags.run(argc, argv, [&] { return train(settings); });
 }

@@ -1,7 +1,10 @@
-// Sweeps the settings of T5's training in one process per rank. A trial is in trial.h.
+// Sweeps the settings of T5's training in one process per rank, or runs one trial for `wandb agent`. A trial
+// is in trial.h.
 
+#include <algorithm>
 #include <array>
 #include <bit>
+#include <cstdlib>
 #include <iostream>
 #include <utility>
 
@@ -57,6 +60,38 @@ std::string inspect(const sweep::Job& job, training::Config& context) {
   return examples.truncation_report();
 }
 
+/// Runs the trial that `wandb agent` has chosen, in a folder named after its run.
+void run_for_agent(sweep::Job job, const training::SweepOptions& options, const fs::path& out,
+                   const std::string& notice) {
+  const dist::ProcessGroup group = dist::init_process_group();
+  std::optional<training::Trial> trial = training::wandb_agent_trial(group);
+  if (!trial) throw Error("--config is required, except under `wandb agent`; see --help");
+  for (const auto& [name, value] : trial->config) {
+    if (std::ranges::count(options.parameters, name) == 0)
+      throw Error("the parameter '" + name + "' is not known; trials take lr, precision, optimizer, steps");
+  }
+  const char* run = std::getenv("WANDB_RUN_ID");
+  trial->folder = out / (run != nullptr ? run : "trial");
+  trial->seed = options.seed;
+  if (!job.wandb) job.wandb.emplace();
+  // The agent stops a trial with SIGTERM. That must end in status 0, or the agent counts a failure, and
+  // gives up after a few.
+  job.settings.stop_on_signal = true;
+  if (group.rank() == 0) std::cout << notice << std::flush;
+  sweep::run_trial(job, *trial, group);
+}
+
+/// Before the sweep, which would otherwise record every trial as failed for want of a package or a login.
+void check_wandb(const training::WandbOptions& options) {
+  if (std::getenv("WANDB_RUN_ID") != nullptr)
+    throw Error(
+        "WANDB_RUN_ID would put all trials into one run; unset it, or under `wandb agent` leave out "
+        "--config");
+  const dist::ProcessGroup group = dist::init_process_group();
+  if (group.rank() == 0) training::WandbTracker(options).start();
+  group.barrier();
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -65,13 +100,17 @@ int main(int argc, char** argv) {
   fs::path data_file;
   data::TextPairOptions columns;
   int64_t seed = 0;
+  std::optional<int64_t> eval_every;
+  std::string project;
   sweep::Job job = {.settings = {.steps = 30}};
   training::SweepOptions options = {.parameters = {"lr", "precision", "optimizer", "steps"},
                                     .metrics = {"loss", "skipped_steps"}};
 
   samples::Flags flags("sweep",
                        "Trains T5 once for each trial of a sweep over lr, precision, optimizer and steps.");
-  flags.add("config", config, "A Weights & Biases sweep configuration in YAML or JSON, with the metric loss");
+  flags.add("config", config,
+            "A Weights & Biases sweep configuration in YAML or JSON, with the metric loss; leave it out "
+            "under `wandb agent`");
   flags.add("out", out, "Receives trials.jsonl and a folder per trial; a sweep that is there is resumed");
   flags.add("count", options.count, "The most trials in all, those of earlier runs included", 1);
   flags.add("model", job.settings.model,
@@ -82,17 +121,33 @@ int main(int argc, char** argv) {
   flags.add("target-column", columns.target, "The same for the targets");
   flags.add("freeze-encoder", job.settings.freeze_encoder, "Train only the decoder");
   flags.add("batch-size", job.settings.batch_size, "Pairs per rank and step", 1);
+  flags.add("eval-every", eval_every, "Steps between the losses that early_terminate counts; by default 100",
+            1);
   flags.add("device", job.device, "By default a GPU if there is one");
   flags.add("seed", seed, "Seeds the search and every trial");
+  flags.add("wandb", project, "Also logs each trial as a run in this project of Weights & Biases");
 
   return flags.run(argc, argv, [&] {
-    if (config.empty() || out.empty()) throw Error("--config and --out are required; see --help");
+    if (out.empty())
+      throw Error("--out is required, and so is --config except under `wandb agent`; see --help");
     job.pairs = data_file.empty() ? spelled_digits() : data::read_text_pairs(data_file, columns);
     std::string notice = inspect(job, options.context);
     options.seed = seed;
+    if (eval_every) options.context["steps between reports"] = job.settings.eval_every = *eval_every;
+    if (!project.empty()) job.wandb = {.project = project};
+    if (config.empty()) {
+      run_for_agent(job, options, out, notice);
+      return 0;
+    }
+    if (job.wandb) {
+      if (std::getenv("WANDB_RUN_GROUP") == nullptr)
+        job.wandb->group = (fs::weakly_canonical(out) / "").parent_path().filename();
+      check_wandb(*job.wandb);
+    }
 
     const auto trial = [&](const training::Trial& settings, const dist::ProcessGroup& group) {
       if (group.rank() == 0) std::cout << std::exchange(notice, "") << std::flush;
+      if (job.wandb) job.wandb->name = settings.folder.filename().string();
       return sweep::run_trial(job, settings, group);
     };
     const std::vector<training::TrialResult> ranking = training::run_sweep(config, out, trial, options);

@@ -12,6 +12,8 @@ struct Job {
   t5::Pairs pairs = {};
   t5::TrainSettings settings = {};
   std::optional<lockstep::Device> device = {};
+  /// If set, each trial is also a run in Weights & Biases.
+  std::optional<lockstep::training::WandbOptions> wandb = {};
 };
 
 inline lockstep::DType parse_precision(const std::string& name) {
@@ -32,15 +34,24 @@ inline lockstep::training::TrialMetrics run_trial(const Job& job, const lockstep
 
   JsonLinesTracker json_lines(trial.folder);
   TensorBoardTracker tensorboard(trial.folder);
+  WandbTracker wandb(job.wandb.value_or(WandbOptions()));
   Accelerator accelerator({.precision = parse_precision(trial.get<std::string>("precision", "fp32")),
                            .seed = trial.seed,
                            .device = job.device,
-                           .group = group});
+                           .group = group,
+                           .catch_signals = settings.stop_on_signal});
   accelerator.prepare("json_lines", json_lines);
   accelerator.prepare("tensorboard", tensorboard);
+  if (job.wandb) accelerator.prepare("wandb", wandb);
   accelerator.log_config(trial.config);
 
+  // Hyperband reads the log under `wandb agent`, and the reports in a local sweep.
+  settings.ends_early = [&](double loss) {
+    accelerator.log({{"loss", loss}});
+    return trial.report(loss);
+  };
   const t5::TrainResult result = t5::train(accelerator, job.pairs, settings);
+  accelerator.log({{"skipped_steps", result.skipped_steps}});
   return {{"loss", result.loss}, {"skipped_steps", static_cast<double>(result.skipped_steps)}};
 }
 

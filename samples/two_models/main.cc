@@ -27,6 +27,7 @@ struct Settings {
   int64_t seed = 0;
   std::filesystem::path data = samples::kFashionFolder;
   std::filesystem::path out = "runs/two_models";
+  std::string wandb;
 };
 
 std::vector<optim::AdamW> make_optimizers(const nn::Module& encoder, const nn::Module& head, bool shared) {
@@ -58,6 +59,7 @@ int train(const Settings& settings) {
   nn::Linear head(64, 10);
   std::vector<optim::AdamW> optimizers = make_optimizers(encoder, head, settings.shared_optimizer);
   training::JsonLinesTracker log(settings.out);
+  training::WandbTracker wandb({.project = settings.wandb});
 
   accelerator.prepare("encoder", encoder);
   accelerator.prepare("head", head);
@@ -65,6 +67,7 @@ int train(const Settings& settings) {
   if (!settings.shared_optimizer) accelerator.prepare("head_optimizer", optimizers.back());
   accelerator.prepare("loader", loader);
   accelerator.prepare("log", log);
+  if (!settings.wandb.empty()) accelerator.prepare("wandb", wandb);
   const std::filesystem::path checkpoints = settings.out / "checkpoints";
   if (settings.resume && accelerator.has_state(checkpoints)) {
     accelerator.load_state(checkpoints);
@@ -109,7 +112,9 @@ int train(const Settings& settings) {
     std::cout << "Stopped after step " << accelerator.steps() << "; continue with --resume" << std::endl;
   }
   accelerator.end_training();
-  return finished ? 0 : samples::kStopped;
+  const int status = finished ? 0 : samples::kStopped;
+  wandb.finish(status);
+  return status;
 }
 
 }  // namespace
@@ -127,5 +132,6 @@ int main(int argc, char** argv) {
   flags.add("seed", settings.seed, "Seeds the weights, the data order and dropout");
   flags.add("data", settings.data, "The folder of Fashion-MNIST or MNIST");
   flags.add("out", settings.out, "Receives checkpoints/, metrics.jsonl and final.safetensors");
+  flags.add("wandb", settings.wandb, "Also logs to this project of Weights & Biases");
   return flags.run(argc, argv, [&] { return train(settings); });
 }

@@ -22,6 +22,7 @@ struct Settings {
   int64_t seed = 0;
   std::filesystem::path data = samples::kFashionFolder;
   std::filesystem::path out = "runs/wgan_gp";
+  std::string wandb;
 };
 
 /// Before training, so that none is wasted.
@@ -54,8 +55,10 @@ int train(const Settings& settings) {
   wgan::Trainer trainer(accelerator, images);
   training::JsonLinesTracker lines(settings.out);
   training::TensorBoardTracker board(settings.out / "tensorboard");
+  training::WandbTracker wandb({.project = settings.wandb});
   accelerator.prepare("lines", lines);
   accelerator.prepare("board", board);
+  if (!settings.wandb.empty()) accelerator.prepare("wandb", wandb);
   const std::filesystem::path checkpoints = settings.out / "checkpoints";
   if (settings.resume && accelerator.has_state(checkpoints)) {
     accelerator.load_state(checkpoints);
@@ -98,7 +101,9 @@ int train(const Settings& settings) {
               << std::endl;
   }
   accelerator.end_training();
-  return trainer.iterations() < settings.iterations ? samples::kStopped : 0;
+  const int status = trainer.iterations() < settings.iterations ? samples::kStopped : 0;
+  wandb.finish(status);
+  return status;
 }
 
 }  // namespace
@@ -115,5 +120,6 @@ int main(int argc, char** argv) {
   flags.add("seed", settings.seed, "Seeds the weights, the batches and the noise");
   flags.add("data", settings.data, "Holds train-images-idx3-ubyte, gzipped or not");
   flags.add("out", settings.out, "Receives samples.png, generator.safetensors, checkpoints and the logs");
+  flags.add("wandb", settings.wandb, "Also logs to this project of Weights & Biases");
   return flags.run(argc, argv, [&] { return train(settings); });
 }
