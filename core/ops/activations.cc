@@ -24,6 +24,8 @@ Tensor activation(const char* op, Ref x, From from, Tensor (*plain)(Ref, Ref)) {
   });
 }
 
+bool is_16_bits(Ref x) { return x.dtype() == DType::F16 || x.dtype() == DType::BF16; }
+
 }  // namespace
 
 Tensor relu(Ref x) {
@@ -62,11 +64,19 @@ Tensor silu(Ref x) {
 }
 
 Tensor sigmoid(Ref x) {
+  if (is_16_bits(x)) {
+    return activation<formula::Sigmoid, formula::SigmoidGradOfInput>(
+        "sigmoid", x, From::Input, [](Ref g, Ref in) { return g * sigmoid(in) * sigmoid(-in); });
+  }
   return activation<formula::Sigmoid, formula::SigmoidGrad>("sigmoid", x, From::Output,
                                                             [](Ref g, Ref y) { return g * y * (1 - y); });
 }
 
 Tensor tanh(Ref x) {
+  if (is_16_bits(x)) {
+    return activation<formula::Tanh, formula::TanhGradOfInput>(
+        "tanh", x, From::Input, [](Ref g, Ref in) { return g * (4 * sigmoid(2 * in) * sigmoid(-2 * in)); });
+  }
   return activation<formula::Tanh, formula::TanhGrad>("tanh", x, From::Output,
                                                       [](Ref g, Ref y) { return g * (1 - square(y)); });
 }

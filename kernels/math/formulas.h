@@ -111,6 +111,13 @@ struct Gate : Traits<3, Kind::Real> {
 // Fused first derivatives: the incoming gradient, then the forward's output `y` or input `x`.
 struct TanhGrad : Traits<2, Kind::Real> { LOCKSTEP_APPLY(T g, T y) { return g * (1 - y * y); } };
 struct SigmoidGrad : Traits<2, Kind::Real> { LOCKSTEP_APPLY(T g, T y) { return g * y * (1 - y); } };
+// Where `y` has only 16 bits, 1 - y has lost most of them. These take `x` instead.
+struct SigmoidGradOfInput : Traits<2, Kind::Real> {
+  LOCKSTEP_APPLY(T g, T x) { const T e = std::exp(-std::fabs(x)); return g * e / ((1 + e) * (1 + e)); }
+};
+struct TanhGradOfInput : Traits<2, Kind::Real> {
+  LOCKSTEP_APPLY(T g, T x) { return g * SigmoidGradOfInput::apply(T(4), 2 * x); }
+};
 struct SiluGrad : Traits<2, Kind::Real> {
   LOCKSTEP_APPLY(T g, T x) { const T s = Sigmoid::apply(x); return g * s * (1 + x * (1 - s)); }
 };
@@ -144,10 +151,11 @@ struct List {
   }
 };
 
-using Formulas = List<Copy, Neg, Abs, Sign, Floor, Ceil, Round, Exp, Expm1, Log, Log1p, Sqrt, Rsqrt, Sin, Cos,
-                      Erf, Tanh, Sigmoid, Relu, Silu, Softplus, Gelu, Add, Sub, Mul, Div, DivOrZero, Maximum,
-                      Minimum, Pow, Equal, NotEqual, Less, LessEqual, Where, MulAdd, Clamp, Lerp, Gate,
-                      TanhGrad, SigmoidGrad, SiluGrad, GeluGrad, GeluTanh, GeluTanhGrad, Product>;
+using Formulas =
+    List<Copy, Neg, Abs, Sign, Floor, Ceil, Round, Exp, Expm1, Log, Log1p, Sqrt, Rsqrt, Sin, Cos, Erf, Tanh,
+         Sigmoid, Relu, Silu, Softplus, Gelu, Add, Sub, Mul, Div, DivOrZero, Maximum, Minimum, Pow, Equal,
+         NotEqual, Less, LessEqual, Where, MulAdd, Clamp, Lerp, Gate, TanhGrad, SigmoidGrad, SiluGrad,
+         GeluGrad, GeluTanh, GeluTanhGrad, Product, SigmoidGradOfInput, TanhGradOfInput>;
 
 /// Applies F to as many of the arguments as it takes.
 template <class F, class T>

@@ -174,5 +174,17 @@ TEST(Creation, ACopyThatTheHostCannotHoldIsAnOutOfMemoryError) {
   EXPECT_TRUE(throws<OutOfMemoryError>([&] { vast.to_vector<float>(); }, {"^to_vector"}));
 }
 
+TEST(Extremes, ASaturatedSigmoidOrTanhKeepsItsGradientIn16Bits) {
+  for (const DType dtype : {F16, BF16}) {
+    for (const bool create_graph : {false, true}) {
+      const Tensor x = vec({4}, dtype).requires_grad_();
+      const auto slope = [&](In y) { return grad(y.sum(), x, {.create_graph = create_graph}).item(); };
+      const double expected = 1 / std::pow(std::cosh(4), 2);
+      EXPECT_NEAR(slope(tanh(x)), expected, expected / 128);
+      EXPECT_NEAR(slope(sigmoid(2 * x)), expected / 2, expected / 256);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::test
