@@ -84,7 +84,10 @@ class BackwardPass::Context final : public GradContext {
 
   // A copy, since the scale changes in place. A CPU scalar costs no launch, and joins tensors on any device.
   Tensor loss_scale() const override {
-    return pass_.loss_scale_.defined() ? pass_.loss_scale_.clone().to(grad().device()) : ones({});
+    if (pass_.loss_scale_.defined()) return pass_.loss_scale_.clone().to(grad().device());
+    Tensor one = allocate("backward", {}, DType::F32, Device::cpu());
+    *data<float>(one) = 1;
+    return one;
   }
 
  private:
