@@ -228,7 +228,7 @@ struct Trainee {
         {"write to a parameter", [&] { part()->parameters()[0].detach().mul_(0.5); }},
         {"load the model, scaler and generator", [&] { load_saved(); }},
         {"load an optimizer", [&] { optimizers[0]->load_state_dict(saved["optimizer"]); }},
-        {"overflow", [&] { target_size = precision == F16 ? 1e6 : 1e39; }},
+        {"overflow", [&] { target_size = precision == F16 ? 1e6 : INFINITY; }},
         {"NaN", [&] { target_size = kNan; }},
         {"eager step", [&] { record("eager loss", train(draw_batch())[0]); }},
         {"requires_grad_(false)", [&] { part()->parameters()[0].requires_grad_(false); }},

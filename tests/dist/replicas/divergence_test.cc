@@ -122,13 +122,25 @@ TEST(Divergence, WritesThatLeaveTheRanksEqualAreFine) {
   });
 }
 
-TEST(Divergence, UnequalOptimizerStateIsFoundWithinAHundredSteps) {
+TEST(Divergence, OptimizersThatHaveTakenUnequalStepsAreFoundAtOnce) {
   with_gradients([](Group group, Pair& model, optim::Optimizer& /*optimizer*/) {
     optim::SGD warm(model.parameters(), {.momentum = 0.9});
     optim::SGD fresh(model.parameters(), {.momentum = 0.9});
     warm.step();
+    EXPECT_TRUE(
+        throws([&] { (group.rank() == 0 ? warm : fresh).step(); }, {"after 1 steps", "after 0 steps"}));
+  });
+}
+
+TEST(Divergence, UnequalOptimizerStateIsFoundWithinAHundredSteps) {
+  with_gradients([](Group group, Pair& model, optim::Optimizer& /*optimizer*/) {
+    optim::SGD sgd(model.parameters(), {.momentum = 0.9});
+    sgd.step();
+    StateDict state = sgd.state_dict();
+    state.at("0.momentum_buffer").mul_(group.rank());
+    sgd.load_state_dict(state);
     const auto train = [&] {
-      for (int i = 0; i < 100 + kStepsUntilRaised; ++i) (group.rank() == 0 ? warm : fresh).step();
+      for (int i = 0; i < 100 + kStepsUntilRaised; ++i) sgd.step();
     };
     EXPECT_TRUE(throws(train, {"a differs between the ranks", "optimizers' states"}));
   });
