@@ -32,6 +32,7 @@ class Difference:
     part: str  # "y", "da", "db", "dc", "dtype", "refused" or "accepted"
     detail: str
     torch_is_right: bool = True  # whether PyTorch, in this dtype, agrees with itself in f64
+    result_fits: bool = True  # whether the exact result is finite in this dtype
 
 
 def inputs_for(dtype):
@@ -81,7 +82,7 @@ def run_twin(twin, inputs):
         y = twin(*inputs[: len(inspect.signature(twin).parameters)])
         results = {"y": y.detach()}
         if y.requires_grad:
-            incoming = torch.tensor([1, -0.5, 0.25, 2], dtype=y.dtype)[torch.arange(y.numel()) % 4]
+            incoming = torch.tensor([1, -0.5, 0.25, 2, -1], dtype=y.dtype)[torch.arange(y.numel()) % 5]
             gradients = torch.autograd.grad(y, inputs, incoming.view(y.shape), allow_unused=True)
             results |= {"d" + name: g for name, g in zip("abc", gradients) if g is not None}
     except (RuntimeError, IndexError, TypeError, ValueError):
@@ -122,11 +123,12 @@ def differences(op, dtype, kind, inputs, ours):
         return
     if same is not None and ours["y"].dtype != same["y"].dtype:
         yield Difference(op, dtype, kind, "dtype", f"{ours['y'].dtype} for {same['y'].dtype}")
+    result_fits = bool(exact["y"].to(ours["y"].dtype).isfinite().all())
     for part, expected in exact.items():
         actual = ours.get(part, torch.zeros_like(expected))
         if detail := disagreement(actual, expected, actual.dtype):
             is_right = same is not None and not disagreement(same[part], expected, same[part].dtype)
-            yield Difference(op, dtype, kind, part, detail, is_right)
+            yield Difference(op, dtype, kind, part, detail, is_right, result_fits)
 
 
 def run_lockstep(program, device, cases):

@@ -160,9 +160,9 @@ const std::map<std::string, Op>& ops() {
   return table;
 }
 
-/// 1, -0.5, 0.25 and 2 in turn, which every dtype holds.
+/// Five values in turn, which every dtype holds. No size of an input is a multiple of five.
 Tensor incoming_gradient(In y) {
-  constexpr std::array kValues{1.0, -0.5, 0.25, 2.0};
+  constexpr std::array kValues{1.0, -0.5, 0.25, 2.0, -1.0};
   std::vector<double> values(y.numel());
   for (size_t i = 0; i < values.size(); ++i) values[i] = kValues[i % kValues.size()];
   return tensor(values, {.dtype = y.dtype(), .device = y.device()}).view(y.shape());
