@@ -62,8 +62,11 @@ std::optional<T> number(const char* name, std::optional<T> given = {}) {
 bool is_slurm_task() {
   constexpr int64_t kFirstSpecialStep = 0xfffffff0;
   if (environment_variable(kSlurm.rank) != "0") return true;
-  if (const std::optional<int64_t> step = number<int64_t>("SLURM_STEP_ID"))
-    return *step >= 0 && *step < kFirstSpecialStep;
+  if (const std::optional<std::string> text = environment_variable("SLURM_STEP_ID")) {
+    int64_t step = -1;  // a name such as "batch" leaves it so
+    std::from_chars(text->data(), text->data() + text->size(), step);
+    return step >= 0 && step < kFirstSpecialStep;
+  }
   return environment_variable("SLURM_STEP_NUM_TASKS") || environment_variable("SLURM_STEP_NUM_NODES");
 }
 
@@ -84,7 +87,8 @@ std::optional<Launcher> find_launcher() {
   return slurm;
 }
 
-/// Or each of its processes would train alone. Its rank 0 may be the only one, so that goes on.
+/// For a process that is about to run alone: throws if a launcher that we cannot read has made it one of
+/// several ranks. Such a launcher's rank 0 may be its only task, so that one is only told.
 void refuse_unknown_launcher() {
   for (const char* name : kUnknownLaunchers) {
     const std::optional<std::string> rank = environment_variable(name);
@@ -101,6 +105,18 @@ void refuse_unknown_launcher() {
 void check_range(const char* what, int value, int low, int high) {
   if (value < low || value > high)
     fail(kOp, ": ", what, " is ", value, ", but must be from ", low, " to ", high);
+}
+
+/// Whether this is the only process that a scheduler or an MPI launcher has started.
+bool is_only_task(const Launcher& launcher) {
+  if (launcher.rank == std::string_view(kPlain.rank) || environment_variable(launcher.rank) != "0")
+    return false;
+  const std::string size = environment_variable(launcher.world_size).value_or("1");
+  if (size == "1") return true;
+  if (launcher.rank != std::string_view(kSlurm.rank) || is_slurm_task()) return false;
+  std::cerr << concat("lockstep: this process runs alone: the Slurm job has ", size,
+                      " tasks, but SLURM_STEP_NUM_TASKS is not set; start the program with srun\n");
+  return true;
 }
 
 int find_port(const dist::ProcessGroupOptions& options, int fallback) {
@@ -148,7 +164,10 @@ Job describe_job(const dist::ProcessGroupOptions& options) {
   const Launcher launcher = found.value_or(kPlain);
   if (!options.rank && !options.world_size) {
     if (!found && !environment_variable(kPlain.world_size)) refuse_unknown_launcher();
-    if (launcher.rank == std::string_view(kSlurm.rank) && !is_slurm_task()) return alone();
+    if (is_only_task(launcher)) {
+      refuse_unknown_launcher();
+      return alone();
+    }
   }
   const std::optional<int> world_size = number(launcher.world_size, options.world_size);
   const std::optional<int> rank = number(launcher.rank, options.rank);

@@ -227,10 +227,17 @@ TEST(Job, OfASchedulersOnlyTaskIsAGroupOfOne) {
       job_in({"SLURM_PROCID=0", "SLURM_NTASKS=4", "SLURM_STEP_ID=0", "SLURM_STEP_NUM_TASKS=1"}).world_size,
       1);
   EXPECT_EQ(job_in({"SLURM_PROCID=0", "SLURM_NTASKS=4", "SLURM_STEP_NUM_TASKS=4"}).world_size, 4);
+  EXPECT_EQ(job_in({"SLURM_PROCID=0", "SLURM_STEP_ID=0"}).world_size, 1);
+  EXPECT_EQ(job_in({"SLURM_PROCID=0", "SLURM_NTASKS=2", "SLURM_STEP_ID=batch"}).world_size, 1);
+  EXPECT_EQ(job_in({"PMI_RANK=0"}).world_size, 1);
+  EXPECT_NE(stderr_of([] { job_in({"SLURM_PROCID=0", "SLURM_NTASKS=2"}); }).find("with srun"),
+            std::string::npos);
 }
 
 TEST(Job, UnderAnUnknownLauncherIsRefused) {
   EXPECT_TRUE(throws([] { job_in({"PALS_RANKID=3"}); }, {"PALS_RANKID is 3", "set RANK"}));
+  EXPECT_TRUE(
+      throws([] { job_in({"SLURM_PROCID=0", "SLURM_NTASKS=4", "PMIX_RANK=2"}); }, {"PMIX_RANK is 2"}));
   EXPECT_NE(stderr_of([] { job_in({"PMIX_RANK=0"}); }).find("runs alone"), std::string::npos);
   EXPECT_EQ(job_in({"PMIX_RANK=1", "RANK=1", "WORLD_SIZE=2"}).rank, 1);
 }
