@@ -189,6 +189,8 @@ void OptimizerImpl::load_state_dict(const StateDict& state) {
       if (steps[i] == 0 && !state.contains(key_of(i, name))) continue;
       const DType dtype = kernels::compute_dtype(weight.dtype());
       value = allocate(op, shape, dtype, weight.device()).copy_(take(key_of(i, name), shape, dtype));
+      // An earlier release let it overflow, and it would never come down again.
+      if (name == std::string_view("exp_avg_sq")) value.clamp_({}, largest_finite(dtype));
     }
   }
   check_names(op, state, used);

@@ -61,7 +61,7 @@ TEST(OptimizerState, RefusesParametersThatItCannotTellApart) {
       throws([&] { optim::Adam({a.head, a.body, b.body}).load_state_dict(three); }, {"saved as body"}));
 }
 
-TEST(OptimizerState, OfARenamedModelLoadsByPositionWithALine) {
+TEST(OptimizerState, OfARenamedModelLoadsWithALine) {
   const StateDict state = optim::Adam(BodyAndHead().parameters()).state_dict();
   nn::ModuleList<BodyAndHead> wrapper;
   wrapper.append({});
@@ -69,6 +69,56 @@ TEST(OptimizerState, OfARenamedModelLoadsByPositionWithALine) {
               optim::Adam(wrapper.parameters()).load_state_dict(state);
             }).find("0.head, but was saved as head"),
             std::string::npos);
+}
+
+/// The state of SGD with momentum, whose i-th parameter has the momentum i + 1.
+StateDict numbered_momenta(const Tensors& parameters) {
+  optim::SGD optimizer(parameters, {.momentum = 0.9});
+  for (size_t i = 0; i < parameters.size(); ++i)
+    parameters[i].set_grad(full_like(parameters[i], 1.0 + static_cast<double>(i)));
+  optimizer.step();
+  return optimizer.state_dict();
+}
+
+Values momenta_after_loading(const Tensors& parameters, const StateDict& state) {
+  optim::SGD optimizer(parameters, {.momentum = 0.9});
+  optimizer.load_state_dict(state);
+  Values momenta;
+  for (size_t i = 0; i < parameters.size(); ++i)
+    momenta.push_back(optimizer.state_dict().at(std::to_string(i) + ".momentum_buffer").mean().item());
+  return momenta;
+}
+
+TEST(OptimizerState, UsesShapesAndTheEndsOfNamesWhereNamesAloneDoNotDecide) {
+  const nn::Linear small(1, 2, {.bias = false});
+  const nn::Linear large(2, 3, {.bias = false});
+  EXPECT_EQ(
+      momenta_after_loading({large.weight, small.weight}, numbered_momenta({small.weight, large.weight})),
+      Values({2, 1}));
+
+  const BodyAndHead net;
+  nn::ModuleList<BodyAndHead> wrapper;
+  const BodyAndHead& wrapped = wrapper.append({});
+  const StateDict state = numbered_momenta(net.parameters());
+  EXPECT_EQ(momenta_after_loading({wrapped.head, wrapped.body}, state), Values({2, 1}));
+  EXPECT_TRUE(throws([&] { momenta_after_loading({net.head, wrapped.head}, state); }, {"saved as head"}));
+
+  const nn::Sequential before(nn::Linear(1, 2, {.bias = false}), nn::Linear(2, 3, {.bias = false}));
+  const nn::Sequential shifted(nn::Flatten(), nn::Linear(1, 2, {.bias = false}),
+                               nn::Linear(2, 3, {.bias = false}));
+  EXPECT_EQ(momenta_after_loading(shifted.parameters(), numbered_momenta(before.parameters())),
+            Values({1, 2}));
+}
+
+TEST(OptimizerState, AnInfiniteSecondMomentLoadsAsTheLargestFiniteOne) {
+  const Tensor w = leaf({1});
+  optim::Adam optimizer({w});
+  w.set_grad(vec({1}));
+  optimizer.step();
+  const StateDict state = optimizer.state_dict();
+  state.at("0.exp_avg_sq").fill_(kInf);
+  optimizer.load_state_dict(state);
+  EXPECT_TRUE(equals(optimizer.state_dict().at("0.exp_avg_sq"), {std::numeric_limits<float>::max()}));
 }
 
 TEST(OptimizerState, ACountMustBeWhole) {
