@@ -114,7 +114,7 @@ void SaveFolder::lock() {
 void SaveFolder::scan() {
   std::error_code ignored;
   const bool resumes = resumed_ && manifest_checksum(path_ / save_name(resumed_->first)) == resumed_->second;
-  std::map<int64_t, std::optional<FileTime>> own;
+  std::map<int64_t, OwnSave> own;
   foreign_.clear();
   last_number_ = 0;
   for (const std::string& name : names_in("save_state", path_)) {
@@ -124,12 +124,14 @@ void SaveFolder::scan() {
     if (!number) continue;
     last_number_ = std::max(last_number_, *number);
     if (std::ranges::count(damaged_, *number) != 0) continue;
-    if (const auto known = own_.find(*number); known != own_.end()) {
+    const std::optional<uint32_t> checksum = manifest_checksum(path_ / name);
+    const auto known = own_.find(*number);
+    if (known != own_.end() && (!checksum || checksum == known->second.manifest_crc32)) {
       own.insert(*known);
-    } else if (manifest_checksum(path_ / name)) {
+    } else if (checksum) {
       // One that still holds its `latest` is from a kill of the resumed run, just before it was published.
       if (resumes && (*number <= resumed_->first || is_present(path_ / name / kLatest))) {
-        own.try_emplace(*number);
+        own[*number] = {*checksum};
       } else {
         foreign_.push_back(*number);
       }
@@ -147,7 +149,7 @@ std::string SaveFolder::begin_save() {
   lock();
   // Listing thousands of saves each time would make a long run quadratic, so then it takes a sign of a
   // change.
-  constexpr size_t kMostListed = 64;
+  constexpr size_t kMostListed = 16;
   const auto is_there = [&](int64_t number) { return is_present(path_ / save_name(number)); };
   if (!has_saved_ || own_.size() < kMostListed || !is_there(last_number_) || is_there(last_number_ + 1))
     scan();
@@ -195,19 +197,20 @@ void SaveFolder::publish(const std::string& name) {
     rename(path_ / name, draft, error);
     throw;
   }
-  own_[++last_number_] = FileTime::clock::now();
+  own_[++last_number_] = {manifest_checksum(path_ / name).value_or(0), FileTime::clock::now()};
   latest_ = name;
   has_saved_ = true;
   check(sync_folder(path_), path_);
 }
 
-/// If it is not, it stops being this run's, and a damaged one moves aside.
+/// Whether this run's save of that number is still whole. One that is not stops being this run's, and moves
+/// aside.
 bool SaveFolder::check_intact(int64_t number) {
   const fs::path save = path_ / save_name(number);
   const FileTime now = FileTime::clock::now();
   try {
-    verify_save(save, own_.at(number));
-    own_[number] = now;
+    verify_save(save, own_.at(number).known_intact);
+    own_.at(number).known_intact = now;
     return true;
   } catch (const Error& damage) {
     own_.erase(number);
@@ -230,8 +233,10 @@ void SaveFolder::prune(int64_t keep) {
     return;
   }
   while (std::ssize(own_) > keep) {
-    const std::string name = save_name(own_.extract(own_.begin()).key());
-    if (!manifest_checksum(path_ / name)) continue;  // it was moved, or replaced by something of the user's
+    const auto oldest = own_.extract(own_.begin());
+    const std::string name = save_name(oldest.key());
+    if (manifest_checksum(path_ / name) != oldest.mapped().manifest_crc32)
+      continue;  // it was moved or replaced
     std::error_code error;
     rename(path_ / name, draft_path(path_, name), error);
     if (!error) remove_all(draft_path(path_, name), error);

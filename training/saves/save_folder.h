@@ -43,6 +43,11 @@ class SaveFolder {
   void unlock() { lock_.reset(); }
 
  private:
+  struct OwnSave {
+    uint32_t manifest_crc32;  ///< tells it from another run's save of the same number
+    std::optional<FileTime> known_intact = {};
+  };
+
   void lock();
   void scan();
   bool check_intact(int64_t number);
@@ -50,8 +55,7 @@ class SaveFolder {
 
   std::filesystem::path path_;
   std::shared_ptr<const FolderLock> lock_;
-  /// This run's saves by number, each with the time at which it was last known to be intact.
-  std::map<int64_t, std::optional<FileTime>> own_;
+  std::map<int64_t, OwnSave> own_;  ///< by number
   std::optional<std::pair<int64_t, uint32_t>>
       resumed_;                        ///< a save's number and checksum, until the next scan
   std::vector<int64_t> damaged_;       ///< as a load found them

@@ -8,6 +8,7 @@
 
 #include <lockstep/core/io/atomic_file.h>
 #include <lockstep/kernels/runtime/fail.h>
+#include <lockstep/kernels/runtime/fork.h>
 #include <lockstep/training/sweep/folder.h>
 #include <lockstep/training/sweep/structured.h>
 
@@ -119,6 +120,7 @@ SweepFolder::SweepFolder(fs::path path, const SweepConfig& sweep, const training
   // Some network file systems have no locks, and a sweep should still run there.
   if (flock(trials_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
     refuse("another sweep is running in it");
+  ForkState::get().close_in_children(trials_.get());
   check_identity(sweep, options);
   load(sweep);
 }

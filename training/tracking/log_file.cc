@@ -8,6 +8,7 @@
 #include <lockstep/core/creation.h>
 #include <lockstep/core/io/previous.h>
 #include <lockstep/core/tensor/checks.h>
+#include <lockstep/kernels/runtime/fork.h>
 #include <lockstep/training/tracking/log_file.h>
 
 namespace lockstep::detail {
@@ -163,6 +164,7 @@ FileDescriptor LogFile::open_locked(const fs::path& path, int flags) const {
     fail(format_.op, ": another tracker is writing '", path.string(),
          "'; give each run a folder of its own, and log from one rank only");
   }
+  ForkState::get().close_in_children(file.get());
   return file;
 }
 

@@ -89,6 +89,20 @@ TEST_F(SaveFolderTest, AnAcceleratorThatResumesTakesOverFromAnotherOfItsProcess)
   EXPECT_EQ(weights_in(folder), (std::set{-2.0, -3.0}));
 }
 
+TEST_F(SaveFolderTest, AnotherRunsSavesOfTheSameNumbersAreNotPruned) {
+  Descent first;
+  train(first, 2);
+  first.accelerator.end_training();
+  std::filesystem::remove_all(folder);
+  {
+    Descent second;
+    second.step(1);
+    train(second, 2);
+  }
+  stderr_of([&] { train(first, 1, 1); });
+  EXPECT_EQ(weights_in(folder / "previous-1"), (std::set{-2.0, -3.0}));
+}
+
 TEST_F(SaveFolderTest, AnotherProcessCanLoadButNotSave) {
   on_ranks(2, [&](const dist::ProcessGroup& group) {
     Descent run;
