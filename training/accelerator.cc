@@ -265,7 +265,12 @@ void Accelerator::prepare(const std::string& name, data::DataLoader& loader) {
 
 void Accelerator::prepare(const std::string& name, Tracker& tracker) {
   impl_->add(name, &tracker);
-  if (is_main_process()) impl_->logs.add_tracker(tracker);
+  try {
+    if (is_main_process()) impl_->logs.add_tracker(tracker);
+  } catch (...) {
+    impl_->prepared.erase(name);  // it could not start, and the caller may go on without it
+    throw;
+  }
 }
 
 void Accelerator::prepare(const std::string& name, Generator& generator) { impl_->add(name, &generator); }

@@ -39,6 +39,14 @@ TEST(WandbTracker, RefusesBadOptions) {
   EXPECT_TRUE(throws([] { WandbTracker({.finish_timeout = 1s * kInf}); }, {"finish_timeout"}));
 }
 
+TEST(WandbTracker, OneThatCannotStartIsNotPrepared) {
+  training::Accelerator accelerator({.device = device()});
+  WandbTracker tracker({.python = "no-such-python"});
+  EXPECT_TRUE(throws([&] { accelerator.prepare("log", tracker); }, {"no-such-python"}));
+  training::JsonLinesTracker local(shared_folder());
+  EXPECT_NO_THROW(accelerator.prepare("log", local));
+}
+
 TEST(WandbTracker, AChildThatDoesNotStartIsAnErrorAndLeavesNothing) {
   const int64_t descriptors = count_entries("/proc/self/fd");
   EXPECT_TRUE(throws([] { WandbTracker({.python = "no-such-python"}).start(); },
