@@ -37,7 +37,7 @@ void LossScale::note_step() {
 void LossScale::begin_own_change() {
   note_scale(*this);
   needs_agreement = true;
-  // Only work on one rank can be captured.
+  // A captured step has no other ranks to agree with, so it needs no copy.
   if (!agreed && !latest_reducer.expired() && step_in_capture == nullptr) agreed = own.clone();
 }
 

@@ -48,7 +48,10 @@ void check_steps(const TensorOrScalar& first, const TensorOrScalar& last, double
     return;
   }
   const double largest = std::max(std::abs(first.real()), std::abs(last.real()));
-  if (first.real() != last.real() && std::abs(step) < spacing_below(dtype, largest))
+  const double spacing = spacing_below(dtype, largest);
+  // Values halfway between two of the dtype's round to the even one, from both sides.
+  const bool meet = std::abs(step) == spacing && std::fmod(largest, spacing) == spacing / 2;
+  if (first.real() != last.real() && (std::abs(step) < spacing || meet))
     fail(op, ": near ", largest, ", ", dtype, " cannot take steps of ", step, "; use a wider dtype");
 }
 
@@ -116,6 +119,8 @@ Tensor linspace(double start, double end, int64_t steps, const TensorOptions& op
   const char* op = "linspace";
   if (steps < 0) fail(op, ": the number of steps cannot be negative, got ", steps);
   for (const double bound : {start, end}) check_fits(op, bound, options.dtype.value_or(DType::F32));
+  if (options.dtype == DType::Bool && (std::min(start, end) < 0 || std::max(start, end) > 1))
+    fail(op, ": bool holds only 0 and 1");
   const int64_t gaps = std::max<int64_t>(steps - 1, 1);
   const Tensor positions = iota(op, static_cast<double>(steps), options.device).to(DType::F64);
   if (!std::isfinite((end - start) * static_cast<double>(gaps)))

@@ -216,6 +216,10 @@ Tensor rsqrt(Ref x) {
 }
 
 Tensor exp(Ref x) {
+  // An f16 result underflows where its product with a scaled gradient does not.
+  if (autocast_wide(x.dtype()) == DType::F16)
+    return unary<formula::Exp>("exp", x, From::Input,
+                               in_full_width([](Ref g, Ref in) { return g * exp(in); }));
   return unary<formula::Exp>("exp", x, From::Output, [](Ref g, Ref y) { return g * y; }, Range::Wide);
 }
 

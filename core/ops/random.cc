@@ -263,8 +263,8 @@ Tensor Tensor::uniform_(double from, double to) const {
   for (const double bound : {from, to}) check_fits(op, bound, dtype());
   const auto [least, greatest] = values_within(op, from, to, dtype());
   begin_write(op, *this, {});
-  const Tensor values =
-      draw(op, {.distribution = RandomFill::Distribution::Uniform}, shape(), dtype(), device());
+  const Tensor values = draw(op, {.distribution = RandomFill::Distribution::Uniform}, shape(),
+                             kernels::compute_dtype(dtype()), device());
   map_into<formula::MulAdd>(op, values, {values, to - from, from}, dtype());
   map_into<formula::Clamp>(op, *this, {values, least, greatest},
                            dtype());  // rounding may have reached a bound

@@ -94,6 +94,7 @@ Tensor Tensor::norm(double p, const Dims& dims, bool keepdim) const {
   const Tensor magnitude = abs(widened("norm", *this));
   if (p == 1) return magnitude.sum(dims, keepdim).to(result);
   if (std::isinf(p)) return magnitude.amax(dims, keepdim).to(result);
+  if (p < 1) return power_of_magnitude(power_of_magnitude(magnitude, p).sum(dims, keepdim), 1 / p).to(result);
   // In units of the largest element, no power overflows and not all of them underflow.
   const Tensor largest = magnitude.detach().amax(dims, true);
   const Tensor unit = where(isfinite(largest) & (largest > 0), largest, 1);

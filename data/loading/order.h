@@ -39,7 +39,8 @@ struct DataOrder {
   /// The index of the sample that comes next at `at`.
   int64_t index(DataPosition at) const;
   /// This rank's part of the batch at `at`. An epoch's last samples are shared evenly, but by so few ranks
-  /// that each gets at least two, since batch norm cannot train on one. The others get nothing.
+  /// that each gets at least two where the batch size allows, since batch norm cannot train on one. The
+  /// others get nothing.
   std::vector<int64_t> indices(DataPosition at) const;
 
   /// Seeds for the random ops of `Dataset::get`, and of collating the batch that starts with that sample.

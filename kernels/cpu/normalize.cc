@@ -86,6 +86,21 @@ void measure(const Normalize& call, const T* x, int64_t set) {
   call.write_statistics(set, moments.mean / shrink, moments.variance, shrink);
 }
 
+/// With one position per channel, a channel's elements are far apart, so this goes along the samples' rows.
+template <class T>
+void apply_statistics_by_rows(const Normalize& call, const T* x, const T* weight, const T* bias, T* y) {
+  const int64_t channels = call.geometry.channels;
+  const auto* mean = static_cast<const T*>(call.mean);
+  const auto* inverse_std = static_cast<const T*>(call.inverse_std);
+  parallel_for(call.geometry.batch, channels, [=](int64_t begin, int64_t end) {
+    for (int64_t at = begin * channels; at < end * channels; at += channels) {
+#pragma omp simd
+      for (int64_t c = 0; c < channels; ++c)
+        y[at + c] = (x[at + c] - mean[c]) * inverse_std[c] * weight[c] + bias[c];
+    }
+  });
+}
+
 template <class T>
 void normalize(const Normalize& call) {
   const NormGeometry& g = call.geometry;
@@ -93,6 +108,10 @@ void normalize(const Normalize& call) {
   const Widened<T> output(call.y, call.dtype, g.numel());
   const std::vector<T> weights = per_channel<T>(call, call.weight, 1);
   const std::vector<T> biases = per_channel<T>(call, call.bias, 0);
+  if (call.given_statistics && g.spatial == 1) {
+    apply_statistics_by_rows(call, input.data(), weights.data(), biases.data(), output.data());
+    return output.commit();
+  }
   parallel_for(g.sets(), kPasses * g.set_size(), [&](int64_t begin, int64_t end) {
     const T* x = input.data();
     const T* weight = weights.data();

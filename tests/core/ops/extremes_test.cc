@@ -186,5 +186,22 @@ TEST(Extremes, ASaturatedSigmoidOrTanhKeepsItsGradientIn16Bits) {
   }
 }
 
+TEST(Extremes, ASmallPowersNormAndAnUnderflowingExponentialsGradientFit) {
+  EXPECT_NEAR(full({10000}, 1e-6, on_device()).norm(0.1).item() / 1e34, 1, 1e-4);
+  const Tensor x = leaf({-20}, F16);
+  EXPECT_NEAR(grad(exp(x), x, {.grad_output = vec({60000}, F16)}).item() / (60000 * std::exp(-20)), 1, 1e-3);
+}
+
+TEST(Extremes, ARangeWhoseValuesWouldMeetIsRefused) {
+  EXPECT_TRUE(throws([] { arange(128.5, 136, 1, on_device(BF16)); }, {"bf16", "steps of 1"}));
+  EXPECT_TRUE(throws([] { linspace(0, 5, 6, on_device(Bool)); }, {"bool"}));
+}
+
+TEST(Extremes, NeighbouringValuesOfBf16AreDrawnEquallyOften) {
+  const Tensor x = empty({1 << 15}, on_device(BF16)).uniform_(1, 2);
+  // Each of the 128 values is expected 256 times, give or take 16.
+  for (const int step : {10, 11, 12}) EXPECT_NEAR((x == 1 + step / 128.0).sum().item(), 256, 70) << step;
+}
+
 }  // namespace
 }  // namespace lockstep::test
