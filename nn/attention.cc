@@ -151,7 +151,7 @@ AttentionResult MultiheadAttention::operator()(const Tensor& query, const Tensor
   if (options.key_padding_mask.defined())
     add_mask(masks, options.key_padding_mask.reshape({batch, 1, 1, keys}), appended);
 
-  const Attended attended = attend(kOp, q, k, v, masks);
+  const Attended attended = attend(kOp, q, k, v, masks, options.need_weights);
   const Dims order = options_.batch_first ? Dims{0, 2, 1, 3} : Dims{2, 0, 1, 3};
   AttentionResult result{.output = out_proj(attended.output.permute(order).reshape(query.shape())),
                          .weights = {}};

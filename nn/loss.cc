@@ -3,9 +3,11 @@
 
 #include <lockstep/core/activations.h>
 #include <lockstep/core/elementwise.h>
+#include <lockstep/core/matmul.h>
 #include <lockstep/core/ops/cross_entropy.h>
 #include <lockstep/core/ops/indexing.h>
 #include <lockstep/core/ops/math.h>
+#include <lockstep/core/ops/matmul.h>
 #include <lockstep/core/softmax.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/reduce.h>
@@ -59,10 +61,10 @@ Tensor against_labels(const Tensor& log_probs, const Tensor& target, const Cross
 }
 
 /// The fused kernels differentiate the logits alone.
-bool can_fuse(const Tensor& logits, const Tensor& target, const Tensor& weight) {
+bool can_fuse(DType logits_dtype, const Tensor& target, const Tensor& weight) {
   const bool learned = target.requires_grad() || (weight.defined() && weight.requires_grad());
-  const bool wider_target = target.dtype() == DType::F64 && logits.dtype() != DType::F64;
-  return logits.numel() > 0 && !(learned && thread_modes.grad) && !wider_target;
+  const bool wider_target = target.dtype() == DType::F64 && logits_dtype != DType::F64;
+  return !(learned && thread_modes.grad) && !wider_target;
 }
 
 }  // namespace
@@ -110,9 +112,9 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& target, const CrossEntr
   check_shape(op, "the weight", options.weight, logits.size(1));
   check_probability(op, "label_smoothing", options.label_smoothing);
   check_floating(op, logits);
-  if (can_fuse(logits, target, options.weight)) {
+  if (logits.numel() > 0 && can_fuse(logits.dtype(), target, options.weight)) {
     const ItemLosses items =
-        item_cross_entropy(logits, target, options.weight, options.ignore_index, options.label_smoothing);
+        item_cross_entropy(logits, target, options.weight, {options.ignore_index, options.label_smoothing});
     if (soft || options.reduction != Reduction::Mean) return reduced(items.losses, options.reduction);
     return div_or_zero(items.losses.sum(), items.label_weights.sum());
   }
@@ -120,6 +122,36 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& target, const CrossEntr
   CrossEntropyOptions wide = options;
   if (wide.weight.defined()) wide.weight = wide.weight.to(log_probs.dtype());
   return (soft ? against_probabilities : against_labels)(log_probs, target, wide);
+}
+
+Tensor linear_cross_entropy(const Tensor& input, const Tensor& linear_weight, const Tensor& target,
+                            const CrossEntropyOptions& options, const Tensor& linear_bias) {
+  const char* op = "linear_cross_entropy";
+  check_linear(op, input, linear_weight, linear_bias);
+  const Shape items = part(input.shape(), 0, input.dim() - 1);
+  const int64_t classes = linear_weight.size(0);
+  const bool soft = is_floating_point(target.dtype());
+  if (target.shape() != (soft ? join(items, classes) : items) || target.dtype() == DType::Bool) {
+    fail(op, ": an input of ", input.shape(), " needs integer labels of ", items, " or probabilities of ",
+         join(items, classes), ", got ", target.dtype(), " of ", target.shape());
+  }
+  check_same_device(op, input, target);
+  check_same_device(op, input, options.weight);
+  check_shape(op, "the weight", options.weight, classes);
+  check_probability(op, "label_smoothing", options.label_smoothing);
+
+  const Tensor rows = input.reshape({items.numel(), input.size(-1)});
+  const Tensor targets = target.reshape(soft ? Shape{items.numel(), classes} : Shape{items.numel()});
+  const bool summed = options.reduction != Reduction::None;
+  if (input.numel() == 0 || classes == 0 || !can_fuse(input.dtype(), target, options.weight)) {
+    const Tensor loss = cross_entropy(linear(rows, linear_weight, linear_bias), targets, options);
+    return summed ? loss : loss.view(items);
+  }
+  const auto [losses, label_weights] =
+      linear_item_cross_entropy(rows, linear_weight, linear_bias, targets, options.weight,
+                                {options.ignore_index, options.label_smoothing}, summed);
+  if (options.reduction != Reduction::Mean) return summed ? losses : losses.view(items);
+  return soft ? losses / items.numel() : div_or_zero(losses, label_weights.sum());
 }
 
 Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& target,

@@ -28,6 +28,12 @@ struct CrossEntropyOptions {
 /// the target or the weight requires a gradient too.
 Tensor cross_entropy(const Tensor& logits, const Tensor& target, const CrossEntropyOptions& options = {});
 
+/// `cross_entropy(linear(input, linear_weight, linear_bias), target, options)`, with the classes last: the
+/// input is [..., in], and the target [...] or [..., C]. The logits exist only some thousand rows at a time.
+/// Unless the reduction is `None`, the call also does the work of the backward, so evaluate under `NoGrad`.
+Tensor linear_cross_entropy(const Tensor& input, const Tensor& linear_weight, const Tensor& target,
+                            const CrossEntropyOptions& options = {}, const Tensor& linear_bias = {});
+
 struct BceWithLogitsOptions {
   /// Per element; broadcast.
   Tensor weight = {};

@@ -2,6 +2,7 @@
 #include <lockstep/core/autograd/leaf.h>
 #include <lockstep/core/autograd/replay_hooks.h>
 #include <lockstep/core/tensor/checks.h>
+#include <lockstep/core/tensor/layout.h>
 #include <lockstep/core/tensor/map.h>
 
 namespace lockstep {
@@ -98,8 +99,9 @@ Tensor custom_op(const std::string& name, const std::vector<Tensor>& inputs,
   const int count = static_cast<int>(inputs.size());
   attach(owned_name->c_str(), output, operands, saved,
          [owned_name, count, backward = std::move(backward)](GradContext& ctx) {
-           BackwardContext context{
-               .grad_output = ctx.grad(), .output = ctx.saved(count), .loss_scale = ctx.loss_scale()};
+           BackwardContext context{.grad_output = has_gaps(ctx.grad()) ? ctx.grad().contiguous() : ctx.grad(),
+                                   .output = ctx.saved(count),
+                                   .loss_scale = ctx.loss_scale()};
            for (int i = 0; i < count; ++i) {
              context.inputs.push_back(ctx.saved(i));
              context.needs_input_grad.push_back(ctx.needs(i));

@@ -10,6 +10,7 @@
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/map.h>
+#include <lockstep/core/tensor/narrow_copy.h>
 #include <lockstep/kernels/math/element.h>
 #include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/kernels/runtime/trace.h>
@@ -80,6 +81,20 @@ class BackwardPass::Context final : public GradContext {
     if (thread_modes.grad || detecting_anomalies || task.node->device != grad().device()) return {};
     ++task.contributions;
     return own_gradient(task, kernels::compute_dtype(task.node->dtype));
+  }
+
+  Tensor take_waiting(int input) override {
+    Task& task = pass_.tasks_[edges_[input]];
+    const Tensor& waiting = task.gradient;
+    // A 16-bit sum may be rounded only with its last contribution.
+    const bool would_round =
+        task.node->dtype != kernels::compute_dtype(task.node->dtype) && task.contributions + 1 < task.uses;
+    if (thread_modes.grad || detecting_anomalies || would_round || !waiting.defined() ||
+        !waiting.is_contiguous() || waiting.dtype() != task.node->dtype ||
+        waiting.device() != grad().device())
+      return {};
+    task.owns_gradient = false;
+    return std::exchange(task.gradient, {});
   }
 
   // A copy, since the scale changes in place. A CPU scalar costs no launch, and joins tensors on any device.
@@ -158,12 +173,10 @@ bool BackwardPass::deposit(Task& task, const Tensor& from, const Depositor& writ
   const Shape& shape = task.node->shape;
   const auto write_in_shape = [&](const Deposit& into) {
     if (node.shape == shape) return write(into);
-    write({into.buffer.view(shape), into.accumulate, into.factor, into.weight});
+    write({into.buffer.view(shape), into.accumulate, into.factor, into.weight, into.scale});
   };
-  if (sink.add && node.kind == Node::Kind::Leaf) {
-    if (sink.deposit) sink.deposit(static_cast<Leaf&>(node), std::cref(write_in_shape));
-    return sink.deposit != nullptr;
-  }
+  if (sink.add && node.kind == Node::Kind::Leaf)
+    return sink.deposit && sink.deposit(static_cast<Leaf&>(node), std::cref(write_in_shape));
   const bool adds = owner->gradient.defined();
   if (adds && !owner->owns_gradient) return false;
   if (!adds) owner->gradient = allocate("backward", node.shape, node.dtype, node.device);
@@ -183,7 +196,8 @@ void BackwardPass::deliver(Task& task, const Tensor& gradient, const LeafSink& s
   }
   const DType dtype = ++task.contributions < task.uses ? kernels::compute_dtype(node.dtype) : node.dtype;
   if (!task.gradient.defined()) {
-    task.gradient = summed.dtype() == node.dtype ? summed : summed.to(dtype);
+    task.gradient = summed.dtype() == node.dtype ? summed : narrow_copy_of(summed, dtype);
+    if (!task.gradient.defined()) task.gradient = summed.to(dtype);
   } else if (thread_modes.grad) {
     task.gradient = (task.gradient.to(promote(dtype, task.gradient.dtype())) + summed).to(dtype);
   } else {
@@ -217,7 +231,8 @@ void BackwardPass::add_to_view(Task& task, const Tensor& gradient, const ViewOf&
     task.view_gradients.emplace_back(piece, view_of);
     return;
   }
-  // Two contributions are rounded once anyway. What goes into a leaf's gradient is not rounded at all.
+  // With two contributions, 16 bits suffice: their one sum is rounded once either way. What goes into a
+  // leaf's gradient is not rounded at all.
   const bool is_wide = task.uses > 2 || (sink.add && node.kind == Node::Kind::Leaf);
   const DType dtype = is_wide ? kernels::compute_dtype(node.dtype) : node.dtype;
   const bool is_first = !task.gradient.defined();

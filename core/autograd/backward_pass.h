@@ -19,8 +19,8 @@ class BackwardPass {
     /// Takes a leaf's gradient, in one contribution for each use of the leaf. Those of its slices come as
     /// one, last.
     std::function<void(Leaf& leaf, const Tensor& gradient)> add;
-    /// Optional: the same through `GradContext::deposit`.
-    std::function<void(Leaf& leaf, const Depositor& write)> deposit;
+    /// Optional: the same through `GradContext::deposit`, unless it returns false.
+    std::function<bool(Leaf& leaf, const Depositor& write)> deposit;
     /// Optional: called once per target, after its last contribution.
     std::function<void(const Leaf& leaf)> finish;
   };

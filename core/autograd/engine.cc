@@ -19,6 +19,7 @@
 #include <lockstep/core/creation.h>
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/tensor/checks.h>
+#include <lockstep/core/tensor/layout.h>
 #include <lockstep/core/tensor/op_observer.h>
 #include <lockstep/kernels/math/element.h>
 
@@ -88,20 +89,29 @@ BackwardPass plan_backward(const Tensor& root, const std::vector<Tensor>& inputs
           }};
 }
 
-/// How a kernel that writes straight into a gradient is to apply the backward's weight.
+/// How a kernel that writes straight into a gradient is to apply the backward's weight and loss scale.
 struct DepositFactor {
   double number = 1;
-  const double* on_device = nullptr;
+  const double* weight = nullptr;  ///< on the GPU, as is the next
+  const float* scale = nullptr;
 };
 
-/// Nothing if no kernel may. A number has to be positive, since a product cannot discard NaN for a weight of
-/// 0.
-std::optional<DepositFactor> deposit_factor(const TensorOrScalar& given, const Tensor& weight) {
-  if (!given.defined()) return DepositFactor{};
-  const bool is_on_host = given.is_scalar() || given.tensor().device().is_cpu();
-  if (!is_on_host && !weight.device().is_cpu()) return DepositFactor{.on_device = data<double>(weight)};
-  const double number = given.is_scalar() ? given.real() : (is_on_host ? given.tensor() : weight).item();
-  return number > 0 ? std::optional(DepositFactor{number}) : std::nullopt;
+/// Nothing if kernels may not write straight into gradients. That is so for a weight of 0 which the host
+/// knows, since a product with it would not discard NaN.
+std::optional<DepositFactor> deposit_factor(const TensorOrScalar& given, const Tensor& weight,
+                                            const Tensor& scale) {
+  DepositFactor factor;
+  if (given.defined()) {
+    const bool is_on_host = given.is_scalar() || given.tensor().device().is_cpu();
+    if (!is_on_host && !weight.device().is_cpu()) {
+      factor.weight = data<double>(weight);
+    } else {
+      factor.number = given.is_scalar() ? given.real() : (is_on_host ? given.tensor() : weight).item();
+    }
+  }
+  if (scale.defined() && scale.device().is_cpu()) factor.number /= scale.item();
+  if (scale.defined() && !scale.device().is_cpu()) factor.scale = data<float>(scale);
+  return factor.number > 0 ? std::optional(factor) : std::nullopt;
 }
 
 /// Walks the graph, and adds to the leaves' gradients. It calls `begin` before each change, and at the end.
@@ -115,13 +125,18 @@ void accumulate(BackwardPass& pass, const Tensor& seed, const BackwardOptions& o
     begin();
     writer.add(leaf, gradient);
   };
-  const std::optional<DepositFactor> factor = scale ? std::nullopt : deposit_factor(options.weight, weight);
+  const Tensor loss_scale = scale ? scale->own.scale : Tensor();
+  const std::optional<DepositFactor> factor = deposit_factor(options.weight, weight, loss_scale);
   if (factor) {
     sink.deposit = [&](Leaf& leaf, const Depositor& write) {
+      if (leaf.device != seed.device() && (factor->weight != nullptr || factor->scale != nullptr))
+        return false;
       begin();
       writer.flush(leaf);
-      write({leaf.gradient.buffer(), leaf.has_grad(), factor->number, factor->on_device});
+      write({leaf.gradient.buffer(), leaf.has_grad(), factor->number, factor->weight, factor->scale});
       leaf.gradient.note_contribution(weight.defined());
+      if (scale) leaf.gradient.note_scale(scale);
+      return true;
     };
   }
   if (syncing != nullptr) {
@@ -132,7 +147,7 @@ void accumulate(BackwardPass& pass, const Tensor& seed, const BackwardOptions& o
     };
   }
   try {
-    pass.run(seed, scale ? scale->own.scale : Tensor(), options.retain_graph, sink);
+    pass.run(seed, loss_scale, options.retain_graph, sink);
   } catch (...) {
     writer.flush();  // the leaves are no longer empty, so what is waiting has to be written
     throw;
@@ -141,8 +156,9 @@ void accumulate(BackwardPass& pass, const Tensor& seed, const BackwardOptions& o
   writer.flush();
 }
 
-/// Those whose user updates them by hand and then clears the gradient in place, with `grad().zero_()`.
-/// Neither a step nor `zero_grad` will adjust the loss scale for them, so each backward has to.
+/// The leaves that the user updates by hand, and whose gradients the user then clears in place, with
+/// `grad().zero_()`. Neither a step nor `zero_grad` will adjust the loss scale for them, so each backward has
+/// to.
 std::vector<std::pair<Leaf*, bool>> cleared_in_place(std::span<Leaf* const> targets, const LossScale* scale) {
   std::vector<std::pair<Leaf*, bool>> leaves;  // each with whether it was updated
   for (Leaf* leaf : targets) {
@@ -233,6 +249,7 @@ std::vector<Tensor> run_grad(const Tensor& root, const std::vector<Tensor>& inpu
     const Node& node = *inputs[i].impl().node;
     if (!pass.reaches(node)) continue;
     Tensor result = pass.gradient_of(node).defined() ? pass.gradient_of(node) : zeros_like(inputs[i]);
+    if (has_gaps(result)) result = result.contiguous();  // so that `view` works, whatever a kernel preferred
     if (factor.defined())
       result = result.to(kernels::compute_dtype(result.dtype())) / factor.to(result.device());
     if (!options.create_graph) {

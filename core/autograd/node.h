@@ -106,8 +106,9 @@ struct Deposit {
   const Tensor& buffer;
   bool accumulate;  ///< else it holds nothing yet
   double factor;    ///< what the contribution is multiplied by
-  /// In place of `factor`, a weight that only the device knows. It acts as in `kernels::Accumulate`.
+  /// A further weight and a loss scale that only the device knows. They act as in `kernels::Accumulate`.
   const double* weight = nullptr;
+  const float* scale = nullptr;
 };
 using Depositor = std::function<void(const Deposit&)>;
 
@@ -132,6 +133,10 @@ class GradContext {
   /// In place of `give`, for a kernel that adds to a few elements: the f32 or f64 array that has collected
   /// the input's gradient so far. Undefined if the gradient has to be given, as under `create_graph`.
   virtual Tensor collected(int input) = 0;
+
+  /// For a kernel that can add it on its way: takes what has flowed into that input so far, which the next
+  /// `give` must then include. It is contiguous and in the input's dtype, or else undefined.
+  virtual Tensor take_waiting(int input) = 0;
 
   /// See `BackwardContext`.
   virtual Tensor loss_scale() const = 0;

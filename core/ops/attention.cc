@@ -1,18 +1,16 @@
-// Two batched products with one kernel between them, which scales, adds, masks, normalises and drops.
+// Checks attention's arguments, brings them to four dimensions, and picks one of the ways that
+// attention_problem.h lists.
 
 #include <algorithm>
 #include <cmath>
 
-#include <lockstep/core/attention.h>
-#include <lockstep/core/elementwise.h>
-#include <lockstep/core/ops/attention.h>
-#include <lockstep/core/ops/fused.h>
-#include <lockstep/core/ops/math.h>
-#include <lockstep/core/ops/matmul.h>
+#include <lockstep/core/autograd/node.h>
+#include <lockstep/core/ops/attention_blocks.h>
+#include <lockstep/core/ops/attention_fused.h>
+#include <lockstep/core/ops/attention_plain.h>
+#include <lockstep/core/ops/autocast.h>
 #include <lockstep/core/ops/random.h>
 #include <lockstep/core/tensor/checks.h>
-#include <lockstep/kernels/calls/attention.h>
-#include <lockstep/kernels/runtime/dispatch.h>
 
 namespace lockstep {
 
@@ -20,97 +18,11 @@ using namespace detail;
 
 namespace {
 
-enum ScoreInput { kScores, kScoreBias, kAdditiveMask };
-enum SavedValue { kWeights, kDropped };
-
-void fused_backward(GradContext& ctx, double scale) {
-  const Tensor weights = ctx.saved(kWeights);
-  const Tensor g = ctx.grad().contiguous();
-  const auto allocate_like = [&] { return allocate("backward", g.shape(), g.dtype(), g.device()); };
-  const bool both = scale != 1 && (ctx.needs(kScoreBias) || ctx.needs(kAdditiveMask));
-  const Tensor dscores = allocate_like();
-  const Tensor daddends = both ? allocate_like() : dscores;
-  if (g.numel() > 0) {
-    kernels::dispatch("backward", g.device(),
-                      kernels::AttentionSoftmaxGrad{.dtype = g.dtype(),
-                                                    .rows = g.numel() / g.size(-1),
-                                                    .keys = g.size(-1),
-                                                    .scale = scale,
-                                                    .weights = data(weights),
-                                                    .dropped = data(ctx.saved(kDropped)),
-                                                    .dy = data(g),
-                                                    .dscores = data(dscores),
-                                                    .daddends = both ? data(daddends) : nullptr});
-  }
-  ctx.give(kScores, dscores);
-  ctx.give(kScoreBias, daddends);
-  ctx.give(kAdditiveMask, daddends);
-}
-
-/// The same in plain ops, which can be differentiated again.
-void plain_backward(GradContext& ctx, double scale) {
-  const Tensor pulls = widened("backward", ctx.grad()) * ctx.saved(kDropped);
-  const Tensor daddends = pulls - ctx.saved(kWeights) * pulls.sum(-1, true);
-  if (ctx.needs(kScores)) ctx.give(kScores, daddends * scale);
-  ctx.give(kScoreBias, daddends);
-  ctx.give(kAdditiveMask, daddends);
-}
-
-/// A bias or a mask as the kernel takes it: with dense rows, and still broadcast in the other dimensions.
-struct Rows {
-  Tensor dense;
-  Shape strides;
-
-  Rows(const Tensor& given, const Tensor& scores, DType dtype) : strides(scores.shape()) {
-    std::ranges::fill(strides, 0);
-    if (!given.defined()) return;
-    const Shape shape = join(part(given.shape(), 0, std::max(given.dim() - 1, 0)), scores.size(-1));
-    dense = given.detach().expand(shape).to(dtype).contiguous();
-    strides = broadcast_strides(dense, scores.shape());
-  }
-};
-
-Tensor attention_weights(const char* op, const Tensor& scores, const AttentionOptions& options,
-                         double scale) {
-  const bool boolean = options.attn_mask.defined() && options.attn_mask.dtype() == DType::Bool;
-  const Tensor additive = boolean ? Tensor() : options.attn_mask;
-  const bool drops = options.dropout_p > 0;
-  const Tensor draw = drops ? take_draw(op, scores.device()) : Tensor();
-  const Tensor weights = allocate(op, scores.shape(), scores.dtype(), scores.device());
-  const Tensor dropped = drops ? allocate(op, scores.shape(), scores.dtype(), scores.device()) : Tensor();
-  if (scores.numel() > 0) {
-    const Rows bias(options.bias, scores, kernels::compute_dtype(scores.dtype()));
-    const Rows added(additive, scores, kernels::compute_dtype(scores.dtype()));
-    const Rows allowed(boolean ? options.attn_mask : Tensor(), scores, DType::Bool);
-    const Shape rows = part(scores.shape(), 0, scores.dim() - 1);
-    kernels::dispatch(
-        op, scores.device(),
-        kernels::AttentionSoftmax{.dtype = scores.dtype(),
-                                  .queries = scores.size(-2),
-                                  .keys = scores.size(-1),
-                                  .scale = scale,
-                                  .causal = options.is_causal,
-                                  .scores = data(scores),
-                                  .addends = {data(bias.dense), data(added.dense)},
-                                  .allowed = data<uint8_t>(allowed.dense),
-                                  .rows = {rows, {&bias.strides, &added.strides, &allowed.strides}},
-                                  .weights = data(weights),
-                                  .dropout = {data<kernels::RandomState>(draw), options.dropout_p},
-                                  .dropped = data(dropped)});
-  }
-  const auto recorded = [&](const Tensor& output) {
-    return record(op, output, {scores, options.bias, additive}, {weights, output}, [scale](GradContext& ctx) {
-      fused_or_plain<kernels::AttentionSoftmaxGrad>(ctx.grad().device(), fused_backward, plain_backward, ctx,
-                                                    scale);
-    });
-  };
-  // With dropout, only a higher derivative goes through the weights' own node.
-  recorded(weights);
-  return drops ? recorded(dropped) : weights;
-}
+int64_t heads_of(const Tensor& x) { return x.dim() > 2 ? x.size(-3) : 1; }
 
 /// The leading dimensions of the result.
-Shape check_shapes(const char* op, const Tensor& query, const Tensor& key, const Tensor& value) {
+Shape check_shapes(const char* op, const Tensor& query, const Tensor& key, const Tensor& value,
+                   bool enable_gqa) {
   const auto refuse = [&](const char* why) {
     fail(op, ": cannot attend with a query of ", query.shape(), ", a key of ", key.shape(),
          " and a value of ", value.shape(), "; ", why);
@@ -118,11 +30,17 @@ Shape check_shapes(const char* op, const Tensor& query, const Tensor& key, const
   if (std::min({query.dim(), key.dim(), value.dim()}) < 2 || query.size(-1) != key.size(-1) ||
       key.size(-2) != value.size(-2))
     refuse("they must be [..., L, E], [..., S, E] and [..., S, Ev]");
-  std::optional<Shape> batch = Shape();
-  for (const Tensor* x : {&query, &key, &value}) {
-    batch = try_broadcast(*batch, part(x->shape(), 0, x->dim() - 2));
-    if (!batch) refuse("the leading dimensions do not broadcast");
+  const auto leading = [](const Tensor& x) { return part(x.shape(), 0, x.dim() - 2); };
+  std::optional<Shape> batch = try_broadcast(leading(key), leading(value));
+  if (batch && enable_gqa && !batch->empty()) {
+    int64_t& heads = (*batch)[batch->size() - 1];
+    if (heads != heads_of(query) && (heads == 0 || heads_of(query) % heads != 0))
+      refuse("with enable_gqa, the number of the key's heads must divide the query's");
+    heads = heads_of(query);
   }
+  if (batch) batch = try_broadcast(*batch, leading(query));
+  if (!batch)
+    refuse("the leading dimensions do not broadcast; for fewer heads of keys pass {.enable_gqa = true}");
   return *batch;
 }
 
@@ -145,36 +63,110 @@ void check_options(const char* op, const AttentionOptions& options, const Tensor
   }
 }
 
+/// `x` with four dimensions, of which the first stands for all of `samples`.
+Tensor with_four_dims(const Tensor& x, const Shape& samples, const Shape& last_three) {
+  const Shape shape = join(Shape{samples.numel()}, last_three);
+  return x.shape() == shape ? x : x.expand(join(samples, last_three)).reshape(shape);
+}
+
+/// The same for a mask, whose dimensions of 1 stay so.
+Tensor mask_with_four_dims(const Tensor& mask, const Shape& samples) {
+  if (!mask.defined()) return {};
+  Shape last_three{1, 1, 1};
+  for (int d = 1; d <= std::min(mask.dim(), 3); ++d) last_three[3 - d] = mask.size(-d);
+  if (part(mask.shape(), 0, std::max(mask.dim() - 3, 0)).numel() != 1)
+    return with_four_dims(mask, samples, last_three);
+  return mask.dim() == 4 ? mask : mask.view(join(Shape{1}, last_three));
+}
+
+AttentionProblem make_problem(const char* op, const Tensor& query, const Tensor& key, const Tensor& value,
+                              const AttentionOptions& options, const Shape& batch) {
+  const Shape samples = part(batch, 0, std::max(batch.size() - 1, 0));
+  const int64_t heads = batch.empty() ? 1 : batch[batch.size() - 1];
+  const int64_t kv_heads = heads == 0 ? 0 : std::max(heads_of(key), heads_of(value));
+  const auto as_heads = [&](const Tensor& x, int64_t count) {
+    return with_four_dims(autocast_narrow(x), samples, {count, x.size(-2), x.size(-1)});
+  };
+  const double usual_scale = 1 / std::sqrt(static_cast<double>(std::max<int64_t>(query.size(-1), 1)));
+  const int64_t diagonal = options.causal_lower_right ? key.size(-2) - query.size(-2) : 0;
+  const bool hides_a_key = (options.is_causal || options.causal_lower_right) && diagonal + 1 < key.size(-2);
+  AttentionProblem problem{{.op = op,
+                            .scale = options.scale.value_or(usual_scale),
+                            .causal = hides_a_key,
+                            .diagonal = hides_a_key ? diagonal : 0,
+                            .dropout_p = options.dropout_p},
+                           as_heads(query, heads),
+                           as_heads(key, kv_heads),
+                           as_heads(value, kv_heads)};
+  check_floating(op, problem.q);
+  check_same_dtype_and_device(op, problem.q, problem.k);
+  check_same_dtype_and_device(op, problem.q, problem.v);
+  problem.addends[0] = mask_with_four_dims(options.bias, samples);
+  const bool is_bool = options.attn_mask.defined() && options.attn_mask.dtype() == DType::Bool;
+  (is_bool ? problem.allowed : problem.addends[1]) = mask_with_four_dims(options.attn_mask, samples);
+  if (options.dropout_p > 0) problem.draw = take_draw(op, query.device());
+  return problem;
+}
+
+void attention_backward(GradContext& ctx, const AttentionSettings& settings) {
+  const AttentionProblem problem{
+      settings,     ctx.saved(0), ctx.saved(1), ctx.saved(2), {ctx.saved(3), ctx.saved(4)},
+      ctx.saved(5), ctx.saved(6)};
+  const AttentionNeeds needs{ctx.needs(0), ctx.needs(1), ctx.needs(2), {ctx.needs(3), ctx.needs(4)}};
+  std::optional<AttentionGradients> gradients;
+  if (thread_modes.grad) {
+    gradients = plain_attention_gradients(problem, ctx.grad(), needs);
+  } else if (const Tensor statistics = ctx.saved(7); statistics.defined()) {
+    gradients = fused_attention_gradients(problem, statistics, ctx.saved(8), ctx.grad(), needs);
+  }
+  if (!gradients) gradients = attention_gradients_in_blocks(problem, ctx.grad(), needs);
+  int input = 0;
+  for (const Tensor& gradient :
+       {gradients->q, gradients->k, gradients->v, gradients->addends[0], gradients->addends[1]})
+    ctx.give(input++, gradient);
+}
+
+Tensor attend_in_linear_memory(AttentionProblem problem) {
+  const auto is_learned = [](const Tensor& x) { return x.defined() && x.requires_grad(); };
+  const bool for_gradient =
+      thread_modes.grad &&
+      std::ranges::any_of(std::array{problem.q, problem.k, problem.v, problem.addends[0], problem.addends[1]},
+                          is_learned);
+  FusedAttended result = attend_fused(problem, for_gradient).value_or(FusedAttended());
+  if (!result.out.defined()) {
+    // Saving these copies spares the gradient from making them again.
+    for (Tensor* x : {&problem.q, &problem.k, &problem.v}) {
+      if (!has_even_heads(*x)) *x = x->contiguous();
+    }
+    result.out = attend_in_blocks(problem);
+  }
+  const auto& [first, second] = problem.addends;
+  return record(
+      problem.op, result.out, {problem.q, problem.k, problem.v, first, second},
+      {problem.q, problem.k, problem.v, first, second, problem.allowed, problem.draw, result.statistics,
+       result.kept_out},
+      [settings = AttentionSettings(problem)](GradContext& ctx) { attention_backward(ctx, settings); });
+}
+
 }  // namespace
 
 Attended detail::attend(const char* op, const Tensor& query, const Tensor& key, const Tensor& value,
-                        const AttentionOptions& options) {
-  const Shape batch = check_shapes(op, query, key, value);
+                        const AttentionOptions& options, bool need_weights) {
+  const Shape batch = check_shapes(op, query, key, value, options.enable_gqa);
   const Shape scores_shape = join(batch, {query.size(-2), key.size(-2)});
   check_options(op, options, query, scores_shape);
-  const Shape grid =
-      batch.empty() ? Shape{1, 1} : Shape{part(batch, 0, batch.size() - 1).numel(), batch[batch.size() - 1]};
-  const auto as_heads = [&](const Tensor& x) {
-    const Shape matrix{x.size(-2), x.size(-1)};
-    return x.shape() == join(grid, matrix) ? x : x.expand(join(batch, matrix)).reshape(join(grid, matrix));
-  };
-  const Tensor q = as_heads(autocast_narrow(query));
-  const Tensor k = as_heads(autocast_narrow(key));
-  const Tensor v = as_heads(autocast_narrow(value));
-  check_floating(op, q);
-  check_same_dtype_and_device(op, q, k);
-  check_same_dtype_and_device(op, q, v);
-  const double scale =
-      options.scale.value_or(1 / std::sqrt(static_cast<double>(std::max<int64_t>(q.size(-1), 1))));
-  const Tensor weights =
-      attention_weights(op, heads_times_transposed(op, q, k).view(scores_shape), options, scale);
-  const Tensor output = heads_times(op, as_heads(weights), v, q);
-  return {output.reshape(join(batch, {q.size(-2), v.size(-1)})), weights};
+  const AttentionProblem problem = make_problem(op, query, key, value, options, batch);
+  const bool is_empty = problem.q.numel() == 0 || problem.k.numel() == 0 || problem.v.numel() == 0;
+  const Attended result =
+      need_weights || is_empty ? attend_plainly(problem) : Attended{attend_in_linear_memory(problem), {}};
+  const Shape out_shape = join(batch, {query.size(-2), value.size(-1)});
+  return {result.output.shape() == out_shape ? result.output : result.output.reshape(out_shape),
+          need_weights ? result.weights.view(scores_shape) : Tensor()};
 }
 
 Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                                     const AttentionOptions& options) {
-  return attend("scaled_dot_product_attention", query, key, value, options).output;
+  return attend("scaled_dot_product_attention", query, key, value, options, false).output;
 }
 
 }  // namespace lockstep

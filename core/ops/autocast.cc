@@ -1,6 +1,7 @@
 #include <lockstep/core/autograd/leaf.h>
 #include <lockstep/core/ops/autocast.h>
 #include <lockstep/core/tensor/map.h>
+#include <lockstep/core/tensor/narrow_copy.h>
 #include <lockstep/core/tensor/op_observer.h>
 
 namespace lockstep::detail {
@@ -16,6 +17,7 @@ struct LastCast {
 
 /// Layers that take the same input in a row, as attention's projections do, share one cast.
 Tensor narrow_values(const Tensor& x, DType target) {
+  if (Tensor written = narrow_copy_of(x, target); written.defined()) return written;
   thread_local LastCast last;
   const std::shared_ptr<Node>& node = x.impl().node;
   // A checkpoint must see the same work each time that it runs its function.
@@ -37,9 +39,7 @@ Tensor narrow_values(const Tensor& x, DType target) {
 
 Tensor autocast_narrow(const Tensor& x) {
   const DType target = thread_modes.autocast;
-  if (target == DType::F32 || !x.defined() || kernels::compute_dtype(x.dtype()) != DType::F32 ||
-      x.dtype() == target)
-    return x;
+  if (!x.defined() || autocast_narrowed(x.dtype()) == x.dtype()) return x;
   Leaf* leaf = leaf_of(x);
   // Each use of a parameter gets a node of its own, so that the gradients of several uses are summed in fp32.
   return record_same_elements("autocast",

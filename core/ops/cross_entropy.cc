@@ -14,11 +14,6 @@ namespace {
 constexpr const char* kOp = "cross_entropy";
 enum SavedValue { kLogits, kTarget, kWeight, kStatistics };
 
-struct Settings {
-  int64_t ignore_index;
-  double smoothing;
-};
-
 Tensor classes_last(const Tensor& x) {
   Dims order{0};
   for (int d = 2; d < x.dim(); ++d) order.push_back(d);
@@ -31,53 +26,76 @@ Tensor classes_second(const Tensor& x) {
   return x.dim() == 2 ? x : x.permute(order);
 }
 
-/// The arguments as the kernels take them. Any copy that this needs lasts for one launch, and is not saved.
-struct Rows {
-  Tensor logits;
-  Tensor target;
-  Tensor weight;
-
-  Rows(const Tensor& given_logits, const Tensor& given_target, const Tensor& given_weight) {
-    const auto modes = plain_modes();
-    const DType wide = kernels::compute_dtype(given_logits.dtype());
-    logits = classes_last(given_logits).contiguous();
-    const bool soft = is_floating_point(given_target.dtype());
-    target = (soft ? classes_last(given_target).to(wide) : given_target.to(DType::I64)).contiguous();
-    if (given_weight.defined()) weight = given_weight.to(wide).contiguous();
-  }
-
-  kernels::CrossEntropy call(const Settings& settings, const Tensor& statistics) const {
-    const bool soft = is_floating_point(target.dtype());
-    return {
-        .dtype = logits.dtype(),
-        .rows = logits.numel() / logits.size(-1),
-        .classes = {.size = logits.size(-1), .op = kOp, .fault = kernels::runtime(logits.device()).fault()},
-        .ignore_index = settings.ignore_index,
-        .smoothing = settings.smoothing,
-        .logits = data(logits),
-        .labels = soft ? nullptr : data<int64_t>(target),
-        .probabilities = soft ? data(target) : nullptr,
-        .weight = data(weight),
-        .statistics = data(statistics)};
-  }
-};
-
-Tensor fused_gradient(const GradContext& ctx, const Settings& settings) {
-  const Rows rows(ctx.saved(kLogits), ctx.saved(kTarget), ctx.saved(kWeight));
-  const Tensor g = ctx.grad().contiguous();
-  Tensor dx = allocate("backward", rows.logits.shape(), rows.logits.dtype(), g.device());
-  kernels::dispatch(
-      "backward", g.device(),
-      kernels::CrossEntropyGrad{
-          .forward = rows.call(settings, ctx.saved(kStatistics)), .dlosses = data(g), .dlogits = data(dx)});
-  return dx;
+/// A copy that this needs lasts for one launch, and is not saved.
+Tensor as_rows(const Tensor& logits) {
+  const auto modes = plain_modes();
+  return classes_last(logits).contiguous();
 }
 
-/// The same in plain ops, which can be differentiated again.
-Tensor plain_gradient(const GradContext& ctx, const Settings& settings) {
-  Tensor x = widened(kOp, classes_last(ctx.saved(kLogits)));
-  Tensor g = ctx.grad().unsqueeze(-1);
-  Tensor shares = ctx.saved(kTarget);
+Tensor fused_gradient(const GradContext& ctx, const CrossEntropySettings& settings) {
+  const Tensor logits = as_rows(ctx.saved(kLogits));
+  const CrossEntropyTargets targets(ctx.saved(kTarget), ctx.saved(kWeight), logits.dtype());
+  const Tensor g = ctx.grad().contiguous();
+  const Tensor dx = allocate_padded_logits("backward", logits.shape(), logits.dtype(), g.device());
+  kernels::CrossEntropyGrad call{.forward = targets.call(kOp, logits, settings),
+                                 .dlosses = data(g),
+                                 .dlogits = data(dx),
+                                 .row_stride = dx.strides()[dx.dim() - 2]};
+  call.forward.statistics = data(ctx.saved(kStatistics));
+  kernels::dispatch("backward", g.device(), call);
+  return classes_second(dx);
+}
+
+Tensor plain_gradient(const GradContext& ctx, const CrossEntropySettings& settings) {
+  return plain_cross_entropy_gradient(ctx.saved(kLogits), ctx.saved(kTarget), ctx.saved(kWeight), ctx.grad(),
+                                      settings);
+}
+
+}  // namespace
+
+CrossEntropyTargets::CrossEntropyTargets(const Tensor& given_target, const Tensor& given_weight,
+                                         DType logits_dtype) {
+  const auto modes = plain_modes();
+  const DType wide = kernels::compute_dtype(logits_dtype);
+  const bool soft = is_floating_point(given_target.dtype());
+  target = (soft ? classes_last(given_target).to(wide) : given_target.to(DType::I64)).contiguous();
+  if (given_weight.defined()) weight = given_weight.to(wide).contiguous();
+}
+
+kernels::CrossEntropy CrossEntropyTargets::call(const char* op, const Tensor& logits,
+                                                const CrossEntropySettings& settings, int64_t first) const {
+  const bool soft = is_floating_point(target.dtype());
+  const int64_t classes = logits.size(-1);
+  return {.dtype = logits.dtype(),
+          .rows = logits.numel() / classes,
+          .classes = {.size = classes, .op = op, .fault = kernels::runtime(logits.device()).fault()},
+          .ignore_index = settings.ignore_index,
+          .smoothing = settings.smoothing,
+          .logits = data(logits),
+          .row_stride = logits.dim() == 2 && logits.size(0) > 1 ? logits.strides()[0] : classes,
+          .labels = soft ? nullptr : data<int64_t>(target) + first,
+          .probabilities = soft ? kernels::advance(data(target), target.dtype(), first * classes) : nullptr,
+          .weight = data(weight)};
+}
+
+Tensor allocate_padded_logits(const char* op, const Shape& shape, DType dtype, Device device) {
+  Shape padded = shape;
+  int64_t& classes = padded[shape.size() - 1];
+  classes = kernels::CrossEntropyGrad::padded_stride(classes, dtype, device);
+  const Tensor room = allocate(op, padded, dtype, device);
+  return padded == shape ? room : make_view(room, shape, room.strides());
+}
+
+Tensor allocate_row_statistics(const char* op, int64_t rows, DType dtype, Device device) {
+  return allocate(op, {rows, sizeof(kernels::RowStatistics<float>) / sizeof(float)},
+                  kernels::compute_dtype(dtype), device);
+}
+
+Tensor plain_cross_entropy_gradient(const Tensor& logits, const Tensor& target, const Tensor& weight,
+                                    const Tensor& dlosses, const CrossEntropySettings& settings) {
+  Tensor x = widened(kOp, classes_last(logits));
+  Tensor g = dlosses.unsqueeze(-1);
+  Tensor shares = target;
   const int64_t classes = x.size(-1);
   if (is_floating_point(shares.dtype())) {
     shares = classes_last(shares);
@@ -90,30 +108,29 @@ Tensor plain_gradient(const GradContext& ctx, const Settings& settings) {
   }
   shares =
       shares.to(x.dtype()) * (1 - settings.smoothing) + settings.smoothing / static_cast<double>(classes);
-  if (const Tensor weight = ctx.saved(kWeight); weight.defined()) shares = shares * weight.to(x.dtype());
-  return g * (softmax(x, -1) * shares.sum(-1, true) - shares);
+  if (weight.defined()) shares = shares * weight.to(x.dtype());
+  return classes_second(g * (softmax(x, -1) * shares.sum(-1, true) - shares));
 }
 
-}  // namespace
-
 ItemLosses item_cross_entropy(const Tensor& logits, const Tensor& target, const Tensor& weight,
-                              int64_t ignore_index, double smoothing) {
-  const Settings settings{ignore_index, smoothing};
-  const Rows rows(logits, target, weight);
-  const Shape items = part(rows.logits.shape(), 0, logits.dim() - 1);
-  const auto reals = [&](const Shape& shape) {
-    return allocate(kOp, shape, kernels::compute_dtype(logits.dtype()), logits.device());
+                              const CrossEntropySettings& settings) {
+  const Tensor rows = as_rows(logits);
+  const CrossEntropyTargets targets(target, weight, logits.dtype());
+  const Shape items = part(rows.shape(), 0, logits.dim() - 1);
+  const auto per_item = [&] {
+    return allocate(kOp, items, kernels::compute_dtype(logits.dtype()), logits.device());
   };
-  const Tensor statistics = reals({items.numel(), sizeof(kernels::RowStatistics<float>) / sizeof(float)});
-  ItemLosses result{reals(items), reals(items)};
-  kernels::CrossEntropy call = rows.call(settings, statistics);
+  const Tensor statistics = allocate_row_statistics(kOp, items.numel(), logits.dtype(), logits.device());
+  ItemLosses result{per_item(), per_item()};
+  kernels::CrossEntropy call = targets.call(kOp, rows, settings);
+  call.statistics = data(statistics);
   call.losses = data(result.losses);
   call.label_weights = data(result.label_weights);
   kernels::dispatch(kOp, logits.device(), call);
   kernels::raise_known_fault(logits.device());
   record(kOp, result.losses, {logits}, {logits, target, weight, statistics}, [settings](GradContext& ctx) {
-    ctx.give(0, classes_second(fused_or_plain<kernels::CrossEntropyGrad>(ctx.grad().device(), fused_gradient,
-                                                                         plain_gradient, ctx, settings)));
+    ctx.give(0, fused_or_plain<kernels::CrossEntropyGrad>(ctx.grad().device(), fused_gradient, plain_gradient,
+                                                          ctx, settings));
   });
   return result;
 }

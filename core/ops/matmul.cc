@@ -14,16 +14,6 @@ using namespace detail;
 
 namespace {
 
-/// A [rows, columns] or [batch, rows, columns] tensor, or groups of the latter, perhaps standing
-/// for its transpose.
-struct Factor {
-  Tensor tensor;
-  bool transposed = false;
-
-  int64_t rows() const { return tensor.size(transposed ? -1 : -2); }
-  int64_t columns() const { return tensor.size(transposed ? -2 : -1); }
-};
-
 /// Describes `factor` to BLAS, which needs one unit stride. It is replaced by a copy if it has none.
 kernels::Matrix as_matrix(Factor& factor) {
   const Tensor& x = factor.tensor;
@@ -39,98 +29,59 @@ kernels::Matrix as_matrix(Factor& factor) {
       return {.data = data(x),
               .row_stride = row_stride,
               .transposed = flipped != factor.transposed,
-              .batch_stride = batch_stride,
-              .group_stride = rank == 4 ? x.strides()[0] : 0};
+              .batch_stride = batch_stride};
     }
   }
   factor.tensor = x.detach().clone();
   return as_matrix(factor);
 }
 
-bool is_interleaved(const Tensor& x) {
-  return x.dim() == 4 && x.size(1) > 1 && x.size(2) > 1 && x.strides()[1] < x.strides()[2];
+/// The call for out = a * b. The factors must outlive it.
+kernels::Gemm gemm_for(const Tensor& out, Factor& a, Factor& b) {
+  const int64_t batch = a.tensor.dim() == 3 ? a.tensor.size(0) : 1;
+  const int64_t row_stride = a.rows() > 1 ? out.strides()[out.dim() - 2] : b.columns();
+  return {.dtype = a.tensor.dtype(),
+          .batch = batch,
+          .m = a.rows(),
+          .n = b.columns(),
+          .k = a.columns(),
+          .a = as_matrix(a),
+          .b = as_matrix(b),
+          .out = data(out),
+          .out_row_stride = row_stride,
+          .out_batch_stride = batch > 1 ? out.strides()[0] : a.rows() * row_stride,
+          .wide_out = out.dtype() != a.tensor.dtype(),
+          .tf32 = thread_modes.tf32};
 }
 
-Tensor allocate_product(const char* op, const Shape& shape, const Tensor& like, bool interleaved) {
-  if (!interleaved) return allocate(op, shape, like.dtype(), like.device());
-  return allocate(op, {shape[0], shape[2], shape[1], shape[3]}, like.dtype(), like.device()).transpose(1, 2);
+/// The values of a bias that is still in its own dtype. A parameter's 16-bit copy is reused while current.
+Tensor rounded_bias(const Tensor& bias, DType dtype) {
+  if (!bias.defined() || bias.dtype() == dtype) return bias;
+  const ModeGuard modes({.grad = false, .autocast = dtype, .internal = true});
+  return autocast_narrow(bias);
 }
-
-Tensor multiply(const char* op, Factor a, Factor b, const Tensor& bias, bool interleaved) {
-  const Shape batch = part(a.tensor.shape(), 0, a.tensor.dim() - 2);
-  Tensor out = allocate_product(op, join(batch, {a.rows(), b.columns()}), a.tensor, interleaved);
-  if (out.numel() == 0 || a.columns() == 0) {
-    copy_into(out, bias.defined() ? TensorOrScalar(bias) : 0);
-    return out;
-  }
-  const Tensor dense_bias = bias.defined() && !bias.is_contiguous() ? bias.detach().clone() : bias;
-  kernels::dispatch(op, out.device(),
-                    kernels::Gemm{.dtype = out.dtype(),
-                                  .batch = batch.empty() ? 1 : out.size(-3),
-                                  .m = a.rows(),
-                                  .n = b.columns(),
-                                  .k = a.columns(),
-                                  .a = as_matrix(a),
-                                  .b = as_matrix(b),
-                                  .bias = data(dense_bias),
-                                  .out = data(out),
-                                  .groups = batch.size() == 2 ? batch[0] : 1,
-                                  .interleaved = interleaved,
-                                  .tf32 = thread_modes.tf32});
-  return out;
-}
-
-Tensor product(const char* op, const Factor& a, const Factor& b, const Tensor& bias = {},
-               bool interleaved = false);
 
 /// Hands a * b to an input as its gradient, where it can straight into the f32 or f64 array that collects it.
 /// Returns the sums of the rows of `a`, if `with_sums` and that came for free.
-Tensor give_product(GradContext& ctx, int input, const char* op, Factor a, Factor b, bool interleaved,
-                    bool with_sums = false) {
+Tensor give_product(GradContext& ctx, int input, const char* op, Factor a, Factor b, bool with_sums = false) {
   Tensor sums;
   const auto write = [&](const Deposit& deposit) {
     const Tensor& out = deposit.buffer;
-    if (with_sums && kernels::Gemm::gives_row_sums(out.device()) && a.tensor.is_contiguous())
+    // Those sums would get the product's factors too.
+    const bool is_unweighted = deposit.factor == 1 && deposit.weight == nullptr && deposit.scale == nullptr;
+    if (with_sums && is_unweighted && kernels::Gemm::gives_row_sums(out.device()) && a.tensor.is_contiguous())
       sums = allocate(op, a.rows(), out.dtype(), out.device());
-    kernels::dispatch(op, out.device(),
-                      kernels::Gemm{.dtype = a.tensor.dtype(),
-                                    .m = a.rows(),
-                                    .n = b.columns(),
-                                    .k = a.columns(),
-                                    .a = as_matrix(a),
-                                    .b = as_matrix(b),
-                                    .out = data(out),
-                                    .accumulate = deposit.accumulate,
-                                    .alpha = deposit.factor,
-                                    .weight = deposit.weight,
-                                    .wide_out = true,
-                                    .row_sums = data(sums),
-                                    .tf32 = thread_modes.tf32});
+    kernels::Gemm call = gemm_for(out, a, b);
+    call.accumulate = deposit.accumulate;
+    call.alpha = deposit.factor;
+    call.weight = deposit.weight;
+    call.scale = deposit.scale;
+    call.row_sums = data(sums);
+    kernels::dispatch(op, out.device(), call);
   };
   const bool is_plain = a.tensor.dim() == 2 && a.tensor.numel() > 0 && b.tensor.numel() > 0;
-  if (!is_plain || !ctx.deposit(input, std::cref(write))) ctx.give(input, product(op, a, b, {}, interleaved));
+  if (!is_plain || !ctx.deposit(input, std::cref(write))) ctx.give(input, product(op, a, b));
   return sums;
-}
-
-/// Transposes are flags rather than views, so that each gradient comes out in its input's own layout.
-Tensor product(const char* op, const Factor& a, const Factor& b, const Tensor& bias, bool interleaved) {
-  return record(op, multiply(op, a, b, bias, interleaved), {a.tensor, b.tensor, bias},
-                {{b.tensor, kFor<0>}, {a.tensor, kFor<1>}},
-                [op, flip_a = a.transposed, flip_b = b.transposed, interleaved_a = is_interleaved(a.tensor),
-                 interleaved_b = is_interleaved(b.tensor)](GradContext& ctx) {
-                  const Tensor& g = ctx.grad();
-                  if (ctx.needs(0)) {
-                    flip_a ? give_product(ctx, 0, op, {ctx.saved(0), flip_b}, {g, true}, interleaved_a)
-                           : give_product(ctx, 0, op, {g}, {ctx.saved(0), !flip_b}, interleaved_a);
-                  }
-                  Tensor sums;
-                  if (ctx.needs(1)) {
-                    sums = flip_b ? give_product(ctx, 1, op, {g, true}, {ctx.saved(1), flip_a}, interleaved_b,
-                                                 ctx.needs(2))
-                                  : give_product(ctx, 1, op, {ctx.saved(1), !flip_a}, {g}, interleaved_b);
-                  }
-                  ctx.give(2, sums.defined() ? sums : g);
-                });
 }
 
 /// x[..., k] times one matrix, as a single GEMM.
@@ -153,21 +104,68 @@ Tensor batched(const Tensor& a, const Tensor& b) {
   return product("matmul", {stacked(a)}, {stacked(b)}).view(join(batch, {a.size(-2), b.size(-1)}));
 }
 
-/// Where a product takes no groups, they are merged with the heads, which may copy an operand.
-Tensor head_product(const char* op, const Factor& a, const Factor& b, bool interleaved) {
-  if (kernels::Gemm::takes_groups(a.tensor.device())) return product(op, a, b, {}, interleaved);
-  return product(op, {a.tensor.flatten(0, 1), a.transposed}, {b.tensor.flatten(0, 1), b.transposed})
-      .view({a.tensor.size(0), a.tensor.size(1), a.rows(), b.columns()});
-}
-
 }  // namespace
 
-Tensor detail::heads_times_transposed(const char* op, const Tensor& a, const Tensor& b) {
-  return head_product(op, {a}, {b, true}, false);
+void detail::multiply_into(const char* op, const Tensor& out, Factor a, Factor b,
+                           const ProductOptions& options) {
+  Tensor bias = rounded_bias(options.bias, a.tensor.dtype());
+  if (bias.defined() && !bias.is_contiguous()) bias = bias.detach().clone();
+  kernels::Gemm call = gemm_for(out, a, b);
+  call.bias = data(bias);
+  call.accumulate = options.accumulate;
+  kernels::dispatch(op, out.device(), call);
 }
 
-Tensor detail::heads_times(const char* op, const Tensor& a, const Tensor& b, const Tensor& like) {
-  return head_product(op, {a}, {b}, is_interleaved(like));
+// Transposes are flags rather than views, so that each gradient comes out in its input's own layout.
+Tensor detail::product(const char* op, const Factor& a, const Factor& b, const Tensor& bias) {
+  const Shape batch = part(a.tensor.shape(), 0, a.tensor.dim() - 2);
+  const Tensor out = allocate(op, join(batch, {a.rows(), b.columns()}), a.tensor.dtype(), a.tensor.device());
+  if (out.numel() == 0 || a.columns() == 0) {
+    copy_into(out, bias.defined() ? TensorOrScalar(bias) : 0);
+  } else {
+    multiply_into(op, out, a, b, {.bias = bias});
+  }
+  return record(op, out, {a.tensor, b.tensor, bias}, {{b.tensor, kFor<0>}, {a.tensor, kFor<1>}},
+                [op, flip_a = a.transposed, flip_b = b.transposed](GradContext& ctx) {
+                  const Tensor& g = ctx.grad();
+                  if (ctx.needs(0)) {
+                    flip_a ? give_product(ctx, 0, op, {ctx.saved(0), flip_b}, {g, true})
+                           : give_product(ctx, 0, op, {g}, {ctx.saved(0), !flip_b});
+                  }
+                  Tensor sums;
+                  if (ctx.needs(1)) {
+                    sums = flip_b ? give_product(ctx, 1, op, {g, true}, {ctx.saved(1), flip_a}, ctx.needs(2))
+                                  : give_product(ctx, 1, op, {ctx.saved(1), !flip_a}, {g});
+                  }
+                  ctx.give(2, sums.defined() ? sums : g);
+                });
+}
+
+void detail::check_linear(const char* op, const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  if (x.dim() == 0 || weight.dim() != 2 || x.size(-1) != weight.size(1)) {
+    fail(op, ": cannot apply a weight of ", weight.shape(), " to ", x.shape(),
+         "; they must be [out, in] and [..., in]");
+  }
+  check_shape(op, "the bias", bias, weight.size(0));
+  check_floating(op, x);
+  for (const Tensor* other : {&weight, &bias}) {
+    if (other->defined() && autocast_narrowed(other->dtype()) != autocast_narrowed(x.dtype()))
+      check_same_dtype_and_device(op, x, *other);
+    check_same_device(op, x, *other);
+  }
+}
+
+LinearArguments::LinearArguments(const char* op, const Tensor& x, const Tensor& given_weight,
+                                 const Tensor& given_bias)
+    : bias(given_bias) {
+  check_linear(op, x, given_weight, bias);
+  input = autocast_narrow(x);
+  weight = autocast_narrow(given_weight);
+}
+
+Tensor LinearArguments::apply(const char* op, bool differentiates_bias) const {
+  return rows_times(op, input, {weight, true},
+                    differentiates_bias ? bias : rounded_bias(bias, input.dtype()).detach());
 }
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
@@ -185,18 +183,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  if (x.dim() == 0 || weight.dim() != 2 || x.size(-1) != weight.size(1)) {
-    fail("linear: cannot apply a weight of ", weight.shape(), " to ", x.shape(),
-         "; they must be [out, in] and [..., in]");
-  }
-  check_shape("linear", "the bias", bias, weight.size(0));
-  const Tensor input = autocast_narrow(x);
-  const Tensor matrix = autocast_narrow(weight);
-  const Tensor shift = autocast_narrow(bias);
-  check_floating("linear", input);
-  check_same_dtype_and_device("linear", input, matrix);
-  check_same_dtype_and_device("linear", input, shift);
-  return rows_times("linear", input, {matrix, true}, shift);
+  return LinearArguments("linear", x, weight, bias).apply("linear");
 }
 
 }  // namespace lockstep

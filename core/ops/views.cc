@@ -10,6 +10,7 @@
 #include <lockstep/core/creation.h>
 #include <lockstep/core/joining.h>
 #include <lockstep/core/tensor/checks.h>
+#include <lockstep/core/tensor/layout.h>
 #include <lockstep/core/tensor/map.h>
 #include <lockstep/kernels/math/walk.h>
 
@@ -103,7 +104,9 @@ std::vector<Tensor> pieces(const char* op, const Tensor& x, int dim, int64_t cou
                      const Tensor g = ctx.grad(i);
                      gradients.push_back(!g.defined() ? zeros(shape, zero) : drop_dim ? g.unsqueeze(dim) : g);
                    }
-                   ctx.give(0, cat(gradients, dim));
+                   // Attention writes the gradients of a packed q, k and v side by side.
+                   const Tensor whole = thread_modes.grad ? Tensor() : joined_view(gradients, dim);
+                   ctx.give(0, whole.defined() ? whole : cat(gradients, dim));
                  });
   return outputs;
 }

@@ -23,8 +23,13 @@ class OpObserver {
   /// What to draw from instead of `generator`, so that a recomputation gets the forward's numbers.
   virtual std::shared_ptr<GeneratorImpl> generator_for(const std::shared_ptr<GeneratorImpl>& generator) = 0;
 
+  const uint64_t number = ++made_;  ///< different for each, and never 0
+
  protected:
   ~OpObserver() = default;
+
+ private:
+  static inline std::atomic<uint64_t> made_ = 0;
 };
 
 /// Set while this thread runs a checkpointed function.

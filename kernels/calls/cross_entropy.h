@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/kernels/calls/indexing.h>
+#include <lockstep/kernels/math/element.h>
 #include <lockstep/kernels/runtime/runtime.h>
 
 namespace lockstep::kernels {
@@ -15,9 +16,10 @@ struct RowStatistics {
   LOCKSTEP_HD C log_probability(C logit) const { return logit - largest - log_sum; }
 };
 
-/// The loss of each row of contiguous, non-empty logits[rows, classes] is -sum(share * log_softmax(row)),
-/// where share = weight * (target * (1 - smoothing) + smoothing / classes). The other real arrays are in the
-/// compute type. A row whose label is ignored or out of range is not read, and has no loss and no gradient.
+/// The loss of each row of non-empty logits[rows, classes] is -sum(share * log_softmax(row)),
+/// where share = weight * (target * (1 - smoothing) + smoothing / classes). The other real arrays are
+/// contiguous, and in the compute type. A row whose label is ignored or out of range is not read, and has no
+/// loss and no gradient.
 struct CrossEntropy {
   DType dtype = DType::F32;
   int64_t rows = 0;
@@ -25,6 +27,7 @@ struct CrossEntropy {
   int64_t ignore_index = 0;
   double smoothing = 0;
   const void* logits = nullptr;
+  int64_t row_stride = classes.size;    ///< of the logits
   const int64_t* labels = nullptr;      ///< either these,
   const void* probabilities = nullptr;  ///< or these
   const void* weight = nullptr;         ///< optional, per class
@@ -57,11 +60,22 @@ struct CrossEntropy {
   void on_cuda(cuda::Stream& stream) const;
 };
 
-/// dlogits = dlosses * (softmax(row) * total_share - share).
+/// dlogits = factor * dlosses * (softmax(row) * total_share - share).
 struct CrossEntropyGrad {
   CrossEntropy forward = {};
-  const void* dlosses = nullptr;
-  void* dlogits = nullptr;
+  const void* dlosses = nullptr;  ///< null for ones
+  void* dlogits = nullptr;        ///< may be the logits, if their stride is the same
+  /// Of `dlogits`: the number of classes, or `padded_stride`. The padding may be written.
+  int64_t row_stride = forward.classes.size;
+  double factor = 1;
+  bool runs_forward = false;  ///< does the work of `forward` too, while each row is in the cache
+
+  /// A GPU wants rows that start on 16 bytes, for this kernel and for the products that follow it.
+  static int64_t padded_stride(int64_t classes, DType dtype, Device device) {
+    constexpr int64_t kFewestClasses = 128;
+    return device.is_cuda() && classes >= kFewestClasses ? round_up(classes, 16 / element_size(dtype))
+                                                         : classes;
+  }
 
   void on_cpu() const;
   void on_cuda(cuda::Stream& stream) const;

@@ -11,7 +11,6 @@ struct Matrix {
   int64_t row_stride = 0;  ///< of the stored matrix; at least its number of columns
   bool transposed = false;
   int64_t batch_stride = 0;
-  int64_t group_stride = 0;
 };
 
 /// out[batch, m, n] = alpha * a[batch, m, k] * b[batch, k, n] + bias[n], summed in fp32 or wider. No size is
@@ -25,25 +24,25 @@ struct Gemm {
   Matrix a = {};
   Matrix b = {};
   const void* bias = nullptr;  ///< optional
-  void* out = nullptr;         ///< contiguous
-  bool accumulate = false;     ///< adds to `out`, which must be f32 or f64
+  void* out = nullptr;
+  int64_t out_row_stride = n;
+  int64_t out_batch_stride = m * out_row_stride;
+  bool accumulate = false;  ///< adds to `out`
   double alpha = 1;
-  /// Only on a GPU, with `wide_out` and a batch of 1: a weight in device memory, in place of `alpha`. A
-  /// weight of 0 discards the product, even if that is NaN.
+  /// Optional factors in device memory, only on a GPU and for one contiguous `wide_out`: the product is also
+  /// multiplied by `weight` and divided by `scale`. A weight of 0 discards it, even if it is NaN.
   const double* weight = nullptr;
-  int64_t groups = 1;        ///< how many such batches there are; above 1 only if `takes_groups`
-  bool interleaved = false;  ///< `out` is stored as [groups, m, batch, n]; only if `takes_groups`
-  bool wide_out = false;     ///< `out` is in the compute type; not with a bias
+  const float* scale = nullptr;
+  bool wide_out = false;  ///< `out` is in the compute type; not with a bias
   /// Optional, and only if `gives_row_sums`: receives the sum of each of the m rows of `a`, in the type of
   /// `out`. It takes a transposed, contiguous `a`, a batch of 1 and no bias.
   void* row_sums = nullptr;
   bool tf32 = false;  ///< a GPU may round f32 inputs to TF32
 
-  /// cuBLASLt has only one stride between matrices.
-  static bool takes_groups(Device device) { return device.is_cpu(); }
   /// cuBLASLt sums them on the way, for nothing.
   static bool gives_row_sums(Device device) { return device.is_cuda(); }
 
+  bool has_device_factors() const { return weight != nullptr || scale != nullptr; }
   DType out_dtype() const { return wide_out && dtype != DType::F64 ? DType::F32 : dtype; }
 
   void on_cpu() const;

@@ -12,12 +12,12 @@ namespace cpu {
 namespace {
 
 constexpr int64_t kCostOfWeight = 6;
-constexpr int64_t kCachedElements = 2048;
 
 template <class T>
-void softmax_row(const AttentionSoftmax& call, int64_t row, const T* __restrict scores, T* __restrict y) {
-  const int64_t n = call.causal ? std::min(call.keys, row % call.queries + 1) : call.keys;
-  int64_t starts[3];
+void softmax_row(const AttentionSoftmax& call, int64_t row, T* __restrict y, T* dropped) {
+  const T* scores = static_cast<const T*>(call.scores) + row * call.keys;
+  const int64_t n = call.visible(row);
+  int64_t starts[4];
   call.rows.locate(row, starts);
   const auto scale = static_cast<T>(call.scale);
   for (int64_t i = 0; i < n; ++i) y[i] = scores[i] * scale;
@@ -27,7 +27,7 @@ void softmax_row(const AttentionSoftmax& call, int64_t row, const T* __restrict 
     for (int64_t i = 0; i < n; ++i) y[i] += addend[i];
   }
   if (call.allowed != nullptr) {
-    const uint8_t* allowed = call.allowed + starts[2];
+    const uint8_t* allowed = call.allowed + starts[AttentionSoftmax::kAllowed];
 #pragma omp simd
     for (int64_t i = 0; i < n; ++i) {
       const T logit = y[i];
@@ -39,26 +39,20 @@ void softmax_row(const AttentionSoftmax& call, int64_t row, const T* __restrict 
   const T inverse = total == 0 ? 0 : 1 / total;
   for (int64_t i = 0; i < n; ++i) y[i] *= inverse;
   std::fill(y + n, y + call.keys, T{0});
+  if (dropped != nullptr)
+    drop(call.dropout, call.dropout_start + starts[AttentionSoftmax::kDropout], y, dropped, call.keys);
 }
 
 template <class T>
 void attention_softmax(const AttentionSoftmax& call) {
   const int64_t keys = call.keys;
   const int64_t numel = call.rows.numel * keys;
-  const auto scores = Widened<T>::input(call.scores, call.dtype, numel);
   const Widened<T> weights(call.weights, call.dtype, numel);
   const Widened<T> dropped(call.dropped, call.dtype, numel);
-  // Dropout takes several short rows at once, while they are still in the cache.
-  const int64_t together = ceil_div(kCachedElements, keys);
   parallel_for(call.rows.numel, keys * kCostOfWeight, [&](int64_t begin, int64_t end) {
-    for (int64_t first = begin; first < end; first += together) {
-      const int64_t last = std::min(end, first + together);
-      for (int64_t row = first; row < last; ++row)
-        softmax_row(call, row, scores.data() + row * keys, weights.data() + row * keys);
-      if (call.dropped == nullptr) continue;
-      const int64_t at = first * keys;
-      drop(call.dropout, at, weights.data() + at, dropped.data() + at, (last - first) * keys);
-    }
+    for (int64_t row = begin; row < end; ++row)
+      softmax_row(call, row, weights.data() + row * keys,
+                  call.dropped != nullptr ? dropped.data() + row * keys : nullptr);
   });
   weights.commit();
   dropped.commit();
@@ -70,26 +64,25 @@ void attention_softmax_grad(const AttentionSoftmaxGrad& call) {
   const int64_t numel = call.rows * keys;
   const auto weights = Widened<T>::input(call.weights, call.dtype, numel);
   const auto dropped = Widened<T>::input(call.dropped, call.dtype, numel);
-  const auto incoming = Widened<T>::input(call.dy, call.dtype, numel);
   const Widened<T> dscores(call.dscores, call.dtype, numel);
-  const Widened<T> daddends(call.daddends, call.dtype, numel);
   parallel_for(call.rows, 2 * keys, [&](int64_t begin, int64_t end) {
     const auto scale = static_cast<T>(call.scale);
     for (int64_t at = begin * keys; at < end * keys; at += keys) {
       const T* weight = weights.data() + at;
       const T* y = dropped.data() + at;
-      const T* dy = incoming.data() + at;
-      const auto total = static_cast<T>(sum_of(keys, [=](int64_t i) { return dy[i] * y[i]; }));
+      const T* dy = static_cast<const T*>(call.dy) + at;
+      const double mass = sum_of(keys, [=](int64_t i) { return weight[i]; });
+      const auto total =
+          static_cast<T>(mass == 0 ? 0 : sum_of(keys, [=](int64_t i) { return dy[i] * y[i]; }) / mass);
       const auto write = [=](T* out, T factor) {
 #pragma omp simd
         for (int64_t i = 0; i < keys; ++i) out[i] = (dy[i] * y[i] - weight[i] * total) * factor;
       };
       write(dscores.data() + at, scale);
-      if (call.daddends != nullptr) write(daddends.data() + at, 1);
+      if (call.daddends != nullptr) write(static_cast<T*>(call.daddends) + at, 1);
     }
   });
   dscores.commit();
-  daddends.commit();
 }
 
 }  // namespace

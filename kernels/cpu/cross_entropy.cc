@@ -21,7 +21,7 @@ void for_each_tile(const CrossEntropy& call, int64_t row, const Visit& visit) {
   alignas(64) T scratch[kTile];
   for (int64_t first = 0; first < call.classes.size; first += kTile) {
     const int64_t n = std::min(kTile, call.classes.size - first);
-    const void* stored = advance(call.logits, call.dtype, row * call.classes.size + first);
+    const void* stored = advance(call.logits, call.dtype, row * call.row_stride + first);
     visit(first, view_tile(scratch, stored, call.dtype, {.columns = n}), n);
   }
 }
@@ -62,7 +62,7 @@ void forward_row(const CrossEntropy& call, int64_t row) {
   double total_share = label.share;
   if (label.counts) statistics = measure<T>(call, row);
   if (label.index >= 0) {
-    const T logit = load<T>(call.logits, call.dtype, row * call.classes.size + label.index);
+    const T logit = load<T>(call.logits, call.dtype, row * call.row_stride + label.index);
     loss -= label.share * statistics.log_probability(logit);
   }
   if (label.counts && call.is_spread()) {
@@ -82,12 +82,14 @@ void forward_row(const CrossEntropy& call, int64_t row) {
 template <class T>
 void backward_row(const CrossEntropyGrad& call, int64_t row) {
   const CrossEntropy& forward = call.forward;
+  if (call.runs_forward) forward_row<T>(forward, row);
   const DType dtype = forward.dtype;
-  void* out = advance(call.dlogits, dtype, row * forward.classes.size);
+  void* out = advance(call.dlogits, dtype, row * call.row_stride);
   const auto label = forward.label<T>(row);
   if (!label.counts) return runtime().zero(out, forward.classes.size * element_size(dtype));
   const RowStatistics<T> statistics = static_cast<const RowStatistics<T>*>(forward.statistics)[row];
-  const T g = static_cast<const T*>(call.dlosses)[row];
+  const T g =
+      static_cast<T>(call.factor) * (call.dlosses != nullptr ? static_cast<const T*>(call.dlosses)[row] : 1);
   const auto pull = [statistics](T logit) {
     return softmax_exp(statistics.log_probability(logit)) * statistics.total_share;
   };

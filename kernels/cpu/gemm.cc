@@ -20,7 +20,7 @@ constexpr int64_t kMultipliesPerElement = 8;  // of GEMM, in the time of one ele
 
 /// A rectangle of one matrix of the result.
 struct Part {
-  int64_t group, batch;
+  int64_t batch;
   int64_t row, column;
   int64_t m, n;
 };
@@ -44,9 +44,8 @@ Factor<T> block_of(const Matrix& matrix, DType dtype, const Part& part, int64_t 
     std::swap(row, column);
     std::swap(rows, columns);
   }
-  const void* first = advance(
-      matrix.data, dtype,
-      part.group * matrix.group_stride + part.batch * matrix.batch_stride + row * matrix.row_stride + column);
+  const void* first =
+      advance(matrix.data, dtype, part.batch * matrix.batch_stride + row * matrix.row_stride + column);
   if (dtype == kComputeDType<T>) return {static_cast<const T*>(first), matrix.row_stride, matrix.transposed};
   T* wide = reserve<T>(scratch, rows * columns);
   load_tile(wide, first, dtype, {.rows = rows, .columns = columns, .row_stride = matrix.row_stride});
@@ -56,13 +55,13 @@ Factor<T> block_of(const Matrix& matrix, DType dtype, const Part& part, int64_t 
 template <class T>
 void compute_tile(const Gemm& call, const Part& tile, Scratch& scratch) {
   const bool narrow = call.out_dtype() != kComputeDType<T>;
-  const int64_t out_stride = call.interleaved ? call.batch * call.n : call.n;
+  const int64_t out_stride = call.out_row_stride;
   void* out = advance(call.out, call.out_dtype(),
-                      tile.group * call.batch * call.m * call.n +
-                          tile.batch * (call.interleaved ? call.n : call.m * call.n) + tile.row * out_stride +
-                          tile.column);
+                      tile.batch * call.out_batch_stride + tile.row * out_stride + tile.column);
   T* sums = narrow ? reserve<T>(scratch.out, tile.m * tile.n) : static_cast<T*>(out);
   const int64_t stride = narrow ? tile.n : out_stride;
+  const Tile stored{.rows = tile.m, .columns = tile.n, .row_stride = out_stride};
+  if (narrow && call.accumulate) load_tile(sums, out, call.dtype, stored);
 
   const T* bias = call.bias == nullptr ? nullptr
                                        : view_tile(narrow ? reserve<T>(scratch.bias, tile.n) : nullptr,
@@ -81,8 +80,7 @@ void compute_tile(const Gemm& call, const Part& tile, Scratch& scratch) {
                  block_of<T>(call.b, call.dtype, tile, done, tile.column, depth, tile.n, scratch.b), sums,
                  stride);
   }
-  if (narrow)
-    store_tile(out, call.dtype, {.rows = tile.m, .columns = tile.n, .row_stride = out_stride}, sums);
+  if (narrow) store_tile(out, call.dtype, stored, sums);
 }
 
 /// The size of the equal pieces, on vector boundaries, that cut `size` into at least `count`.
@@ -95,7 +93,7 @@ void compute_part(const Gemm& call, const Part& part, Scratch& scratch) {
   for (int64_t i = 0; i < part.m; i += rows) {
     for (int64_t j = 0; j < part.n; j += columns) {
       compute_tile<T>(call,
-                      {part.group, part.batch, part.row + i, part.column + j, std::min(rows, part.m - i),
+                      {part.batch, part.row + i, part.column + j, std::min(rows, part.m - i),
                        std::min(columns, part.n - j)},
                       scratch);
     }
@@ -107,7 +105,7 @@ void gemm(const Gemm& call) {
   // Each piece packs the whole of the other operand again, so the longer side is the one to cut.
   const bool by_rows = call.m > call.n;
   const int64_t side = by_rows ? call.m : call.n;
-  const int64_t matrices = call.groups * call.batch;
+  const int64_t matrices = call.batch;
   const int64_t threads = get_num_threads();
   const int64_t work = call.m * call.n * call.k / kMultipliesPerElement;
   const int64_t piece =
@@ -117,7 +115,7 @@ void gemm(const Gemm& call) {
   parallel_for(matrices * pieces, work / pieces, [&](int64_t begin, int64_t end) {
     Scratch scratch;
     for (int64_t job = begin; job < end; ++job) {
-      Part part{job / pieces / call.batch, job / pieces % call.batch, 0, 0, call.m, call.n};
+      Part part{job / pieces, 0, 0, call.m, call.n};
       const int64_t start = job % pieces * piece;
       (by_rows ? part.row : part.column) = start;
       (by_rows ? part.m : part.n) = std::min(piece, side - start);

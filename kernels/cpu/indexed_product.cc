@@ -81,7 +81,13 @@ void for_each_run(Offsets offsets, const Visit& visit) {
 template <class T>
 void gather(const Indexed<T>& matrix, T* dense, int64_t stride) {
   const int64_t columns = std::ssize(matrix.columns);
-  if (const int64_t step = spacing(matrix.columns); step != 0) {
+  const int64_t step = spacing(matrix.columns);
+  if (step == 1) {
+    for (int64_t i = 0; i < std::ssize(matrix.rows); ++i)
+      std::copy_n(matrix.data + matrix.rows[i] + matrix.columns[0], columns, dense + i * stride);
+    return;
+  }
+  if (step != 0) {
     return for_each_run(matrix.rows, [&](int64_t first, int64_t count) {
       transpose(dense + first * stride, stride, matrix.data + matrix.rows[first] + matrix.columns[0], step,
                 columns, count);
@@ -98,6 +104,14 @@ template <class T>
 void scatter(const T* dense, int64_t stride, const Indexed<T>& matrix, bool add) {
   const int64_t columns = std::ssize(matrix.columns);
   const int64_t step = spacing(matrix.columns);
+  if (step == 1) {
+    for (const int64_t row : matrix.rows) {
+      T* out = matrix.data + row + matrix.columns[0];
+      for (int64_t j = 0; j < columns; ++j) out[j] = add ? out[j] + dense[j] : dense[j];
+      dense += stride;
+    }
+    return;
+  }
   if (step != 0 && !add) {
     return for_each_run(matrix.rows, [&](int64_t first, int64_t count) {
       transpose(matrix.data + matrix.rows[first] + matrix.columns[0], step, dense + first * stride, stride,
@@ -148,7 +162,7 @@ void multiply_panel(const Indexed<T>& a, const T* panel, const Indexed<T>& out, 
 
 template <class T>
 void Packed<T>::pack(const Indexed<T>& matrix) {
-  const int64_t rows = std::ssize(matrix.rows);
+  const int64_t rows = rows_ = std::ssize(matrix.rows);
   const int64_t columns = std::ssize(matrix.columns);
   panels_.reserve(Device::cpu(), rows * round_up(columns, kLanes<T>) * sizeof(T));
   for (int64_t first = 0; first < columns; first += kPanelWidth<T>) {
@@ -166,7 +180,7 @@ void Packed<T>::multiply(const Indexed<T>& a, const Indexed<T>& out, bool add) c
   for (int64_t first = 0; first < columns; first += kPanelWidth<T>) {
     const Indexed<T> strip{out.data, out.rows,
                            out.columns.subspan(first, std::min(kPanelWidth<T>, columns - first))};
-    multiply_panel<kTileVectors>(a, panels_.data<T>() + first * std::ssize(a.columns), strip, add);
+    multiply_panel<kTileVectors>(a, panels_.data<T>() + first * rows_, strip, add);
   }
 }
 

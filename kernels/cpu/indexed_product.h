@@ -20,6 +20,9 @@ struct Indexed {
   Indexed transposed() const { return {data, columns, rows}; }
 };
 
+/// A multiple of a panel's width, for every processor.
+constexpr int64_t kWidestPanel = 64;
+
 /// A right-hand factor, laid out in panels as wide as a register tile.
 template <class T>
 class Packed {
@@ -28,11 +31,13 @@ class Packed {
   void pack(const Indexed<T>& matrix);
 
   /// out = a * this, or with `add` out += a * this, on the calling thread. Elements of `out` may
-  /// coincide only with `add`.
+  /// coincide only with `add`. With fewer columns in `a`, only the first rows take part, and with fewer in
+  /// `out`, a multiple of `kWidestPanel`, only the first columns.
   void multiply(const Indexed<T>& a, const Indexed<T>& out, bool add) const;
 
  private:
   Buffer panels_;
+  int64_t rows_ = 0;
 };
 
 }  // namespace lockstep::kernels::cpu

@@ -1,5 +1,6 @@
 #include <lockstep/kernels/calls/cross_entropy.h>
 #include <lockstep/kernels/cuda/exponential_sum.cuh>
+#include <lockstep/kernels/cuda/row_reader.cuh>
 
 namespace lockstep::kernels {
 namespace cuda {
@@ -14,8 +15,9 @@ struct Spread {
 
   template <int N>
   LOCKSTEP_KERNEL_CODE Pack<C, N> at(int64_t row, int64_t first) const {
-    auto shares = load_pack_or<C, N>(call.probabilities, row * call.classes.size + first, 0);
-    const auto weight = load_pack_or<C, N>(call.is_spread() ? call.weight : nullptr, first, 1);
+    const int64_t classes = call.classes.size;
+    auto shares = RowReader<C, N>{call.probabilities, row * classes, classes}.at(first, 0);
+    const auto weight = RowReader<C, N>{call.is_spread() ? call.weight : nullptr, 0, classes}.at(first, 1);
     LOCKSTEP_UNROLL
     for (int k = 0; k < N; ++k) shares[k] = (shares[k] * confidence + even) * weight[k];
     return shares;
@@ -23,51 +25,63 @@ struct Spread {
 };
 
 // A vocabulary's rows are too long to stay in the L1 cache, so a team reads its row just once, unless the
-// target is spread over it.
+// target is spread over it. Each member reads only its own packs, which it may then overwrite.
 template <class T, int N>
-LOCKSTEP_KERNEL __launch_bounds__(kBlock, 2) cross_entropy_kernel(CrossEntropy call, int size) {
+LOCKSTEP_KERNEL_CODE RowStatistics<Compute<T>> measure_row(const CrossEntropy& call, const Team& team,
+                                                           int64_t row) {
   using C = Compute<T>;
-  const Team team(size);
-  const Spread<C> spread{call};
   const int64_t classes = call.classes.size;
-  for (int64_t row = team.index(); row < call.rows; row += team.count()) {
-    const auto label = call.label<C>(row);
-    RowStatistics<C> statistics{};
-    C loss = 0;
-    if (label.counts) {
-      ExponentialSum<C> total;
-      for (int64_t i = team.lane() * N; i < classes; i += size * N)
-        total.add(load_pack<T, N>(call.logits, row * classes + i));
-      total.merge(team);
-      statistics = {total.largest, std::log(total.sum), label.share};
+  const RowReader<T, N> logits{call.logits, row * call.row_stride, classes};
+  const auto label = call.label<C>(row);
+  RowStatistics<C> statistics{};
+  C loss = 0;
+  if (label.counts) {
+    ExponentialSum<C> total;
+    C own_logit = 0;
+    for (int64_t i = team.lane() * N; i < classes; i += team.size() * N) {
+      const auto x = logits.at(i, -INFINITY);
+      total.add(x);
+      LOCKSTEP_UNROLL
+      for (int k = 0; k < N; ++k) own_logit = i + k == label.index ? x[k] : own_logit;
     }
-    if (label.counts && call.is_spread()) {
-      C total_share = 0;
-      for (int64_t i = team.lane() * N; i < classes; i += size * N) {
-        const auto x = load_pack<T, N>(call.logits, row * classes + i);
-        const auto shares = spread.template at<N>(row, i);
-        LOCKSTEP_UNROLL
-        for (int k = 0; k < N; ++k) {
-          loss -= shares[k] * statistics.log_probability(x[k]);
-          total_share += shares[k];
-        }
+    total.merge(team);
+    statistics = {total.largest, std::log(total.sum), label.share};
+    if (label.index >= 0) loss = 0 - label.share * statistics.log_probability(team.sum(own_logit));
+  }
+  if (label.counts && call.is_spread()) {
+    C spread_loss = 0;
+    C total_share = 0;
+    for (int64_t i = team.lane() * N; i < classes; i += team.size() * N) {
+      const auto x = logits.at(i, 0);
+      const auto shares = Spread<C>{call}.template at<N>(row, i);
+      LOCKSTEP_UNROLL
+      for (int k = 0; k < N; ++k) {
+        spread_loss -= i + k < classes ? shares[k] * statistics.log_probability(x[k]) : 0;
+        total_share += i + k < classes ? shares[k] : 0;
       }
-      loss = team.sum(loss);
-      statistics.total_share += team.sum(total_share);
     }
-    if (team.lane() != 0) continue;
-    if (label.index >= 0)
-      loss -= label.share *
-              statistics.log_probability(load_pack<T, 1>(call.logits, row * classes + label.index)[0]);
+    loss += team.sum(spread_loss);
+    statistics.total_share += team.sum(total_share);
+  }
+  if (team.lane() == 0) {
     static_cast<RowStatistics<C>*>(call.statistics)[row] = statistics;
     static_cast<C*>(call.losses)[row] = loss;
     static_cast<C*>(call.label_weights)[row] = label.weight;
   }
+  return statistics;
+}
+
+template <class T, int N>
+LOCKSTEP_KERNEL __launch_bounds__(kBlock, 2) cross_entropy_kernel(CrossEntropy call, int size) {
+  const Team team(size);
+  for (int64_t row = team.index(); row < call.rows; row += team.count()) measure_row<T, N>(call, team, row);
 }
 
 void cross_entropy(const CrossEntropy& call, const Stream& stream) {
   const bool packed = aligned(call.logits, call.probabilities, call.weight);
-  visit_rows(call.dtype, call.classes.size, packed, [&]<class T, int N>(T, Width<N>) {
+  // Rows that the gradient would pad are long enough to be read in packs wherever they start.
+  const int64_t padded = CrossEntropyGrad::padded_stride(call.classes.size, call.dtype, stream.device());
+  visit_rows(call.dtype, padded, packed, [&]<class T, int N>(T, Width<N>) {
     const int size = team_size(call.classes.size / N);
     launch<cross_entropy_kernel<T, N>>(grid_of_teams(stream, call.rows, size), stream, call, size);
   });
@@ -82,20 +96,23 @@ LOCKSTEP_KERNEL __launch_bounds__(kBlock, 2) cross_entropy_grad_kernel(CrossEntr
   const Spread<C> spread{forward};
   const int64_t classes = forward.classes.size;
   for (int64_t row = team.index(); row < forward.rows; row += team.count()) {
+    const auto statistics = call.runs_forward ? measure_row<T, N>(forward, team, row)
+                                              : static_cast<const RowStatistics<C>*>(forward.statistics)[row];
     const auto label = forward.label<C>(row);
-    const auto statistics = static_cast<const RowStatistics<C>*>(forward.statistics)[row];
-    const C g = static_cast<const C*>(call.dlosses)[row];
+    const C g = static_cast<C>(call.factor) * load_pack_or<C, 1>(call.dlosses, row, 1)[0];
+    const RowReader<T, N> logits{label.counts ? forward.logits : nullptr, row * forward.row_stride, classes};
     for (int64_t i = team.lane() * N; i < classes; i += size * N) {
-      auto x = load_pack_or<T, N>(label.counts ? forward.logits : nullptr, row * classes + i, 0);
+      auto x = logits.at(i, 0);
       if (label.counts) {
         const auto shares = spread.template at<N>(row, i);
         LOCKSTEP_UNROLL
         for (int k = 0; k < N; ++k) {
           const C share = shares[k] + (i + k == label.index ? label.share : 0);
-          x[k] = g * (std::exp(statistics.log_probability(x[k])) * statistics.total_share - share);
+          const C slope = g * (std::exp(statistics.log_probability(x[k])) * statistics.total_share - share);
+          x[k] = i + k < classes ? slope : 0;
         }
       }
-      store_pack<T>(call.dlogits, row * classes + i, x);
+      store_pack<T>(call.dlogits, row * call.row_stride + i, x);
     }
   }
 }
@@ -103,7 +120,7 @@ LOCKSTEP_KERNEL __launch_bounds__(kBlock, 2) cross_entropy_grad_kernel(CrossEntr
 void cross_entropy_grad(const CrossEntropyGrad& call, const Stream& stream) {
   const CrossEntropy& forward = call.forward;
   const bool packed = aligned(forward.logits, forward.probabilities, forward.weight, call.dlogits);
-  visit_rows(forward.dtype, forward.classes.size, packed, [&]<class T, int N>(T, Width<N>) {
+  visit_rows(forward.dtype, call.row_stride, packed, [&]<class T, int N>(T, Width<N>) {
     const int size = team_size(forward.classes.size / N);
     launch<cross_entropy_grad_kernel<T, N>>(grid_of_teams(stream, forward.rows, size), stream, call, size);
   });

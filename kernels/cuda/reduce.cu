@@ -1,4 +1,5 @@
 #include <lockstep/kernels/calls/reduce.h>
+#include <lockstep/kernels/cuda/column_sums.cuh>
 #include <lockstep/kernels/cuda/pack.cuh>
 #include <lockstep/kernels/cuda/reduce_lines.cuh>
 
@@ -60,7 +61,37 @@ bool has_packs(const Reduce& call) {
          call.length * element_size(call.in_dtype) % kPackBytes == 0;
 }
 
+template <class T, int N>
+struct ColumnPacks {
+  Reduce call;
+
+  LOCKSTEP_KERNEL_CODE Pack<double, N> operator()(int64_t outer, int64_t position, int64_t inner) const {
+    const auto pack = load_pack<T, N>(call.in, (outer * call.length + position) * call.inner + inner * N);
+    Pack<double, N> wide;
+    LOCKSTEP_UNROLL
+    for (int k = 0; k < N; ++k) wide[k] = pack[k];
+    return wide;
+  }
+};
+
+/// A smaller sum needs all the threads that it can get.
+bool has_column_packs(const Reduce& call) {
+  constexpr int64_t kFewestElements = 1 << 16;
+  return call.op == Reduce::Op::Sum && computes_in_float(call.in_dtype) && aligned(call.in) &&
+         call.inner * element_size(call.in_dtype) % kPackBytes == 0 &&
+         call.outer * call.length * call.inner >= kFewestElements;
+}
+
+void sum_column_packs(const Reduce& call, const Stream& stream) {
+  visit_narrow(call.in_dtype, [&]<class T>(T) {
+    constexpr int kWidth = kPackWidth<T>;
+    reduce_lines(stream, {call.outer, call.length, call.inner / kWidth}, ColumnPacks<T, kWidth>{call},
+                 ColumnSums<double, kWidth>{call.out, call.out_dtype, call.divisor});
+  });
+}
+
 void reduce(const Reduce& call, const Stream& stream) {
+  if (has_column_packs(call)) return sum_column_packs(call, stream);
   if (has_packs(call))
     return call.sums() ? reduce_packs<TotalOf<float>>(call, stream)
                        : reduce_packs<Extreme<float>>(call, stream);

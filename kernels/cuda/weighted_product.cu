@@ -11,15 +11,17 @@ struct CopyIfWeightless {
   uint32_t* to;
   const uint32_t* from;  ///< null for zeros
   int64_t words;
-  void* scalars;  ///< optional: receives the weight, 0 and 1
-  DType dtype;
+  void* scalars = nullptr;  ///< optional: receives weight * alpha / scale, 0 and 1
+  DType dtype = DType::F32;
+  double alpha = 1;
+  const float* scale = nullptr;
 };
 
 // The copy is for a micro-batch without items, which is rare, so it need not be fast.
 LOCKSTEP_KERNEL __launch_bounds__(kBlock) copy_if_weightless_kernel(CopyIfWeightless call) {
   const double weight = weight_or(call.weight, 1);
   if (call.scalars != nullptr && thread_index() == 0) {
-    store(call.scalars, call.dtype, 0, weight);
+    store(call.scalars, call.dtype, 0, weight * call.alpha / (call.scale != nullptr ? *call.scale : 1.0F));
     store(call.scalars, call.dtype, 1, 0.0);
     store(call.scalars, call.dtype, 2, 1.0);
   }
@@ -39,17 +41,17 @@ void copy_if_weightless(const CopyIfWeightless& call, const Stream& stream) {
 
 WeightedProduct::WeightedProduct(const Gemm& call, const Stream& stream)
     : call_(call), stream_(stream), scalars_(stream.device(), 3 * sizeof(double)) {
-  const int64_t words = call.accumulate ? words_of(call) : 0;
+  const int64_t words = call.accumulate && call.weight != nullptr ? words_of(call) : 0;
   if (words > 0) earlier_ = Buffer(stream.device(), words * sizeof(uint32_t));
   copy_if_weightless({call.weight, earlier_.data<uint32_t>(), static_cast<const uint32_t*>(call.out), words,
-                      scalars_.data(), call.out_dtype()},
+                      scalars_.data(), call.out_dtype(), call.alpha, call.scale},
                      stream);
 }
 
 void WeightedProduct::finish() const {
-  copy_if_weightless({call_.weight, static_cast<uint32_t*>(call_.out), earlier_.data<uint32_t>(),
-                      words_of(call_), nullptr, call_.out_dtype()},
-                     stream_);
+  if (call_.weight == nullptr) return;
+  copy_if_weightless(
+      {call_.weight, static_cast<uint32_t*>(call_.out), earlier_.data<uint32_t>(), words_of(call_)}, stream_);
 }
 
 }  // namespace lockstep::kernels::cuda

@@ -9,13 +9,13 @@
 
 namespace lockstep::kernels::cuda {
 
-/// What a `Gemm` with a `weight` needs around cuBLASLt.
+/// What a `Gemm` with factors in device memory needs around cuBLASLt.
 class WeightedProduct {
  public:
   /// Before the product.
   WeightedProduct(const Gemm& call, const Stream& stream);
 
-  /// Three numbers in the compute type, in device memory: the weight, 0 and 1.
+  /// Three numbers in the compute type, in device memory: the whole factor, 0 and 1.
   const void* scalars() const { return scalars_.data(); }
 
   /// After the product.

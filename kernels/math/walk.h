@@ -49,6 +49,15 @@ struct Walk {
     }
   }
 
+  /// The bitwise or of all strides that are used, whose low bits show how the offsets are aligned.
+  int64_t stride_bits() const {
+    int64_t bits = 0;
+    for (int d = 0; d < rank; ++d) {
+      for (const auto& array : strides) bits |= sizes[d] > 1 ? array[d] : 0;
+    }
+    return bits;
+  }
+
   /// Where each array holds the `index`-th element.
   LOCKSTEP_HD void locate(int64_t index, int64_t (&offsets)[N]) const {
     LOCKSTEP_UNROLL

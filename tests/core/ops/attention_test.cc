@@ -1,3 +1,5 @@
+#include <lockstep/core/ops/attention_blocks.h>
+
 #include "support/reference.h"
 #include "support/support.h"
 
@@ -9,14 +11,20 @@ Tensor attention(In query, In key, In value, const AttentionOptions& options = {
 }
 
 /// The definition in plain ops.
-Tensor plain_attention(In query, In key, In value, const AttentionOptions& options) {
+Tensor plain_attention(In query, Tensor key, Tensor value, const AttentionOptions& options) {
+  if (options.enable_gqa) {
+    const Tensor shared = floor(counting(query.size(1)) / (query.size(1) / key.size(1))).to(I64);
+    key = key.index_select(1, shared);
+    value = value.index_select(1, shared);
+  }
   Tensor scores =
       matmul(query, key.transpose(-1, -2)) * options.scale.value_or(1 / std::sqrt(query.size(-1)));
   if (options.bias.defined()) scores = scores + options.bias;
   if (In mask = options.attn_mask; mask.defined())
     scores = mask.dtype() == Bool ? where(mask, scores, -kInf) : scores + mask;
-  if (options.is_causal)
-    scores = where(counting(key.size(-2)) <= counting({query.size(-2), 1}), scores, -kInf);
+  const int64_t diagonal = options.causal_lower_right ? key.size(-2) - query.size(-2) : 0;
+  if (options.is_causal || options.causal_lower_right)
+    scores = where(counting(key.size(-2)) <= counting({query.size(-2), 1}) + diagonal, scores, -kInf);
   const Tensor attends = (scores != -kInf).any(-1, true);
   const Tensor weights = where(attends, softmax(where(attends, scores, 0), -1), 0);
   return matmul(dropout(weights, options.dropout_p), value);
@@ -171,9 +179,128 @@ TEST(Attention, SplitHeadsAreNotCopiedOnTheCpu) {
   const Tensor split = x.transpose(1, 2);
   const int64_t before = memory_stats().live_bytes;
   const Tensor y = attention(split, split, split);
-  const int64_t weights = 2 * 2 * 8 * 8;
-  EXPECT_EQ(memory_stats().live_bytes - before, 4 * (y.numel() + weights));
+  const int64_t statistics = 2 * 2 * 8 * 2;
+  EXPECT_EQ(memory_stats().live_bytes - before, 4 * (y.numel() + statistics));
   EXPECT_TRUE(y.transpose(1, 2).is_contiguous());
+}
+
+TEST(Attention, ScoresAreNeitherRoundedTo16BitsNorOverflowThem) {
+  for (const int64_t queries : {1, 8}) {
+    const auto first_output = [&](DType dtype, double query, const Values& keys) {
+      return attention(full({queries, 64}, query, on_device(dtype)),
+                       vec(keys, dtype).view({2, 1}).expand({2, 64}), vec({1, 3}, dtype).view({2, 1}))[0];
+    };
+    EXPECT_TRUE(equals(first_output(F16, 33, {33, 33}), {2}));
+    EXPECT_TRUE(equals(first_output(F16, 33, {-33, -33}), {2}));
+    // The scaled scores are 512 and 516.
+    EXPECT_TRUE(near(first_output(BF16, 0.5, {128, 129}), {3 - 2 / (1 + std::exp(4))}));
+    EXPECT_TRUE(near(first_output(BF16, 0.25, {255, 256}), {3 - 2 / (1 + std::exp(2))}));
+  }
+}
+
+TEST(Attention, ARowThatIsWhollyUnderALargeMaskHasTheGradientOfEqualWeights) {
+  const Tensor value = ones({4, 1}, on_device()).requires_grad_();
+  const Tensor x = zeros({4, 1}, on_device());
+  const Tensor y = attention(x, x, value, {.attn_mask = full({4}, -1e9, on_device())});
+  EXPECT_TRUE(near(grad(y.sum(), value), {1, 1, 1, 1}));
+}
+
+TEST(Attention, GroupedHeadsAndAMaskAlignedToTheEndAgreeWithPlainOps) {
+  for (const int64_t queries : {1, 5, 9}) {
+    for (const int64_t kv_heads : {1, 2, 4}) {
+      const AttentionOptions options{
+          .dropout_p = 0.2, .bias = sample({4, 1, 7}), .enable_gqa = true, .causal_lower_right = true};
+      EXPECT_TRUE(agrees_with_plain_ops(heads(2, 4, queries, 2), heads(2, kv_heads, 7, 2),
+                                        heads(2, kv_heads, 7, 3), options))
+          << queries << " queries, " << kv_heads << " heads of keys";
+    }
+  }
+  const auto op = [](In q, In k, In v) {
+    return attention(q, k, v, {.enable_gqa = true, .causal_lower_right = true});
+  };
+  EXPECT_TRUE(behaves({op, sample({1, 4, 4, 2}), sample({1, 2, 5, 2}), sample({1, 2, 5, 3})}));
+  EXPECT_TRUE(throws([&] { op(heads(1, 4, 1, 2), heads(1, 3, 1, 2), heads(1, 3, 1, 2)); }, {"must divide"}));
+  EXPECT_TRUE(
+      throws([&] { attention(heads(1, 4, 1, 2), heads(1, 2, 1, 2), heads(1, 2, 1, 2)); }, {"enable_gqa"}));
+}
+
+TEST(Attention, SequencesOfSeveralBlocksAgreeWithPlainOps) {
+  EXPECT_TRUE(agrees_with_plain_ops(
+      heads(1, 2, 260, 2), heads(1, 1, 24, 2), heads(1, 1, 24, 3),
+      {.dropout_p = 0.1, .bias = sample({2, 260, 24}), .enable_gqa = true, .causal_lower_right = true}, F32));
+  EXPECT_TRUE(agrees_with_plain_ops(heads(2, 1, 258, 2), heads(2, 1, 17, 2), heads(2, 1, 17, 2),
+                                    {.attn_mask = sample({17}), .is_causal = true}, BF16));
+}
+
+TEST(Attention, ManyTilesAgreeWithPlainOpsOnAnyNumberOfThreads) {
+  if (device().is_cuda()) GTEST_SKIP() << "the tiles are the CPU's";
+  const int threads = get_num_threads();
+  for (const int count : {1, 3}) {
+    set_num_threads(count);
+    EXPECT_TRUE(agrees_with_plain_ops(heads(1, 2, 400, 3), heads(1, 1, 650, 3), heads(1, 1, 650, 70),
+                                      {.attn_mask = mostly_true({650}),
+                                       .dropout_p = 0.1,
+                                       .bias = sample({400, 650}),
+                                       .enable_gqa = true,
+                                       .causal_lower_right = true}));
+    EXPECT_TRUE(agrees_with_plain_ops(heads(2, 1, 330, 68), heads(2, 1, 350, 68), heads(2, 1, 350, 2),
+                                      {.is_causal = true}, F32));
+  }
+  set_num_threads(threads);
+}
+
+TEST(Attention, BlocksOfSomeHeadsGiveWhatTheFusedKernelDoes) {
+  if (device().is_cuda()) GTEST_SKIP() << "so many scores would take the emulator minutes";
+  // A block has room for two of the three heads.
+  constexpr int64_t kKeys = 30'000;
+  const Tensors inputs{
+      sample({1, 3, 257, 1}, F32).requires_grad_(), sample({1, 3, kKeys, 1}, F32).requires_grad_(),
+      sample({1, 3, kKeys, 1}, F32).requires_grad_(), sample({1, 1, 1, kKeys}, F32).requires_grad_()};
+  const Tensor fused = attention(inputs[0], inputs[1], inputs[2], {.bias = inputs[3]});
+  const Tensor seed = sample(fused.shape(), F32);
+  const Tensors expected = grad(fused, inputs, {.grad_output = seed});
+  const detail::AttentionProblem problem{{.op = "test"}, inputs[0], inputs[1], inputs[2], {inputs[3]}};
+  EXPECT_TRUE(within(1e-4, detail::attend_in_blocks(problem), fused));
+  const auto got = detail::attention_gradients_in_blocks(problem, seed, {true, true, true, {true, false}});
+  const Tensors actual{got.q, got.k, got.v, got.addends[0]};
+  for (size_t i = 0; i < actual.size(); ++i) EXPECT_TRUE(within(1e-4, actual[i], expected[i])) << i;
+}
+
+TEST(Attention, TenTimesTheTokensTakeAtMostTenTimesTheMemory) {
+  if (device().is_cuda()) GTEST_SKIP() << "the dry runs count it for a GPU";
+  const auto peak = [](int64_t tokens, bool in_blocks) {
+    const int64_t before = memory_stats().live_bytes;
+    reset_peak_memory_stats();
+    const Tensor x = zeros({1, 1, tokens, 8}).requires_grad_();
+    const detail::AttentionProblem problem{{.op = "test", .causal = true}, x, x, x};
+    if (in_blocks) {
+      detail::attention_gradients_in_blocks(problem, detail::attend_in_blocks(problem), {true, true, true});
+    } else {
+      attention(x, x, x, {.is_causal = true}).sum().backward();
+    }
+    return memory_stats().peak_bytes - before;
+  };
+  for (const bool in_blocks : {false, true})
+    EXPECT_LE(peak(2560, in_blocks), 10.5 * peak(256, in_blocks)) << in_blocks;
+}
+
+TEST(Attention, PackedProjectionsGetTheirGradientInOnePiece) {
+  const std::vector<std::function<Tensors(In)>> layouts{
+      [](In x) { return x.view({2, 6, 6, 4}).transpose(1, 2).chunk(3, 1); },
+      [](In x) { return x.view({2, 6, 3, 2, 4}).permute({2, 0, 3, 1, 4}).unbind(0); },
+      [](In x) { return x.view({2, 6, 2, 12}).transpose(1, 2).chunk(3, -1); }};
+  for (const auto& cut : layouts) {
+    const Tensor x = sample({2, 6, 24}).requires_grad_();
+    const Tensors parts = cut(x);
+    const Tensor y = attention(parts[0], parts[1], parts[2]);
+    const Tensor seed = sample(y.shape());
+    const Tensor expected = grad(plain_attention(parts[0], parts[1], parts[2], {}), x, {.grad_output = seed});
+    const Profiler profiler;
+    EXPECT_TRUE(matches(grad(y, x, {.grad_output = seed}), expected));
+    // In f64 a GPU works in blocks, on copies.
+    for (const OpProfile& op : device().is_cpu() ? profiler.ops() : std::vector<OpProfile>())
+      EXPECT_TRUE(op.name != "split backward" && op.name != "unbind backward") << op.name;
+  }
 }
 
 TEST(Attention, MismatchedArgumentsAreRefused) {
