@@ -15,6 +15,19 @@ Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& 
 Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight = {},
                 std::optional<double> eps = {});
 
+struct AddNormResult {
+  Tensor output;  ///< under autocast in its dtype, since a product is going to take it
+  Tensor sum;
+};
+
+/// `x + residual` and its `layer_norm` in one pass, as a pre-norm transformer needs them. The two have one
+/// shape, and may differ in dtype.
+AddNormResult add_layer_norm(const Tensor& x, const Tensor& residual, const Shape& normalized_shape,
+                             const Tensor& weight = {}, const Tensor& bias = {}, double eps = 1e-5);
+/// The same with `rms_norm`.
+AddNormResult add_rms_norm(const Tensor& x, const Tensor& residual, const Shape& normalized_shape,
+                           const Tensor& weight = {}, std::optional<double> eps = {});
+
 /// x is [N, C, ...]; weight and bias are [C].
 Tensor group_norm(const Tensor& x, int64_t num_groups, const Tensor& weight = {}, const Tensor& bias = {},
                   double eps = 1e-5);

@@ -1,4 +1,3 @@
-#include <cfloat>
 #include <cmath>
 
 #include <lockstep/core/autograd/sum.h>
@@ -8,6 +7,7 @@
 #include <lockstep/core/ops/fused.h>
 #include <lockstep/core/ops/in_place.h>
 #include <lockstep/core/ops/math.h>
+#include <lockstep/core/ops/normalization.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/kernels/calls/normalize_second.h>
 #include <lockstep/kernels/calls/running_statistics.h>
@@ -21,36 +21,12 @@ using kernels::NormGeometry;
 
 namespace {
 
-enum NormInput { kInput, kWeight, kBias };
-constexpr int kStatistics = 2;  // among the saved values, after the input and the weight
 // The input's gradient is an op too. It takes the incoming gradient in the bias's place, and saves it last.
 constexpr int kIncoming = 2;
 constexpr int kSavedIncoming = 3;
 
-struct Norm {
-  NormGeometry geometry;
-  double eps;
-  bool centred = true;
-};
-
 /// The rows of `statistics`, which has a column for each set.
 enum Statistic { kMeans, kVariances, kInverseStds, kStatisticCount };
-
-kernels::Normalize call_for(const Norm& norm, const Tensor& x, const Tensor& weight,
-                            const Tensor& statistics) {
-  const auto row = [&](Statistic which) {
-    return kernels::advance(data(statistics), statistics.dtype(), which * norm.geometry.sets());
-  };
-  return {.dtype = x.dtype(),
-          .geometry = norm.geometry,
-          .eps = norm.eps,
-          .x = data(x),
-          .weight = data(weight),
-          .mean = row(kMeans),
-          .variance = row(kVariances),
-          .inverse_std = row(kInverseStds),
-          .centred = norm.centred};
-}
 
 Tensor allocate_if(bool needed, const Tensor& x) {
   return needed ? allocate("backward", x.shape(), x.dtype(), x.device()) : Tensor();
@@ -95,127 +71,40 @@ struct Plain {
 };
 
 void fused_second_backward(GradContext& ctx, const Norm& norm) {
-  const Tensor x = ctx.saved(kInput);
+  const Tensor x = ctx.saved(kNormInput);
   const Tensor u = ctx.grad().contiguous();
-  const Tensor by_x = allocate_if(ctx.needs(kInput), x);
+  const Tensor by_x = allocate_if(ctx.needs(kNormInput), x);
   const Tensor by_dy = allocate_if(ctx.needs(kIncoming), x);
-  const Tensor by_weight = allocate_channels_if(ctx.needs(kWeight), norm, x);
-  kernels::dispatch(
-      "backward", x.device(),
-      kernels::NormalizeSecondGrad{.forward = call_for(norm, x, ctx.saved(kWeight), ctx.saved(kStatistics)),
-                                   .dy = data(ctx.saved(kSavedIncoming)),
-                                   .u = data(u),
-                                   .by_x = data(by_x),
-                                   .by_dy = data(by_dy),
-                                   .by_weight = data(by_weight)});
-  ctx.give(kInput, by_x);
-  ctx.give(kWeight, by_weight);
+  const Tensor by_weight = allocate_channels_if(ctx.needs(kNormWeight), norm, x);
+  kernels::dispatch("backward", x.device(),
+                    kernels::NormalizeSecondGrad{
+                        .forward = norm_call(norm, x, ctx.saved(kNormWeight), ctx.saved(kNormStatistics)),
+                        .dy = data(ctx.saved(kSavedIncoming)),
+                        .u = data(u),
+                        .by_x = data(by_x),
+                        .by_dy = data(by_dy),
+                        .by_weight = data(by_weight)});
+  ctx.give(kNormInput, by_x);
+  ctx.give(kNormWeight, by_weight);
   ctx.give(kIncoming, by_dy);
 }
 
 /// The formulas of `kernels::SecondMoments`.
 void plain_second_backward(GradContext& ctx, const Norm& norm) {
-  const Plain p(norm, ctx.saved(kInput), ctx.saved(kStatistics));
+  const Plain p(norm, ctx.saved(kNormInput), ctx.saved(kNormStatistics));
   const Shape shape = ctx.grad().shape();
-  const Tensor weight = ctx.saved(kWeight);
+  const Tensor weight = ctx.saved(kNormWeight);
   const Tensor dy = p.grouped(ctx.saved(kSavedIncoming));
   const Tensor u = p.centre(p.grouped(ctx.grad()));
   const Tensor uz = p.mean(u * p.z);
   const Tensor by_g = p.inverse_std * (u - p.z * uz);
   if (ctx.needs(kIncoming)) ctx.give(kIncoming, p.times(by_g, weight).view(shape));
-  if (ctx.needs(kWeight)) ctx.give(kWeight, Plain::by_channel(by_g * dy));
-  if (!ctx.needs(kInput)) return;
+  if (ctx.needs(kNormWeight)) ctx.give(kNormWeight, Plain::by_channel(by_g * dy));
+  if (!ctx.needs(kNormInput)) return;
   const Tensor g = p.centre(p.times(dy, weight));
   const Tensor gz = p.mean(g * p.z);
-  ctx.give(kInput,
+  ctx.give(kNormInput,
            (-square(p.inverse_std) * (p.z * (p.mean(u * g) - 3 * uz * gz) + gz * u + uz * g)).view(shape));
-}
-
-/// Under `create_graph` the input's gradient is still fused, since gradient penalties differentiate it in
-/// every step.
-void norm_backward(GradContext& ctx, const char* op, const Norm& norm) {
-  const Tensor x = ctx.saved(kInput);
-  const Tensor weight = ctx.saved(kWeight);
-  const Tensor statistics = ctx.saved(kStatistics);
-  const Tensor g = ctx.grad().contiguous();
-  const bool affine = ctx.needs(kWeight) || ctx.needs(kBias);
-  const Tensor dx = allocate_if(ctx.needs(kInput), x);
-  Tensor dweight = allocate_channels_if(affine && !thread_modes.grad, norm, x);
-  Tensor dbias = allocate_channels_if(dweight.defined(), norm, x);
-  if (dx.defined() || dweight.defined()) {
-    kernels::dispatch("backward", x.device(),
-                      kernels::NormalizeGrad{.forward = call_for(norm, x, weight, statistics),
-                                             .dy = data(g),
-                                             .dx = data(dx),
-                                             .dweight = data(dweight),
-                                             .dbias = data(dbias)});
-  }
-  if (dx.defined()) {
-    ctx.give(kInput, record(op, dx, {x, weight, g}, {x, weight, statistics, g}, [norm](GradContext& second) {
-               fused_or_plain<kernels::NormalizeSecondGrad>(second.grad().device(), fused_second_backward,
-                                                            plain_second_backward, second, norm);
-             }));
-  }
-  if (affine && thread_modes.grad) {
-    const Plain plain(norm, x, statistics);
-    const Tensor dy = plain.grouped(g);
-    if (ctx.needs(kWeight)) dweight = Plain::by_channel(dy * plain.z);
-    if (ctx.needs(kBias)) dbias = Plain::by_channel(dy);
-  }
-  ctx.give(kWeight, dweight);
-  ctx.give(kBias, dbias);
-}
-
-/// A weight or a bias as the kernel takes it: flat, dense and in the compute type.
-Tensor channel_values(const Tensor& values, const Tensor& x) {
-  if (!values.defined()) return {};
-  return (values.dim() == 1 ? values : values.flatten()).to(compute_dtype(x.dtype())).contiguous();
-}
-
-struct Normalized {
-  Tensor output;
-  Tensor statistics;  ///< undefined for an empty input
-};
-
-Normalized normalize(const char* op, const Norm& norm, const Tensor& input, const Tensor& given_weight,
-                     const Tensor& given_bias) {
-  const Tensor x = input.contiguous();
-  const Tensor weight = channel_values(given_weight, x);
-  const Tensor bias = channel_values(given_bias, x);
-  const Tensor y = allocate(op, x.shape(), x.dtype(), x.device());
-  if (x.numel() == 0) {
-    const auto give_zeros = [](GradContext& ctx) {
-      for (const int i : {kInput, kWeight, kBias}) {
-        if (ctx.needs(i)) ctx.give(i, ctx.grad().sum().expand(ctx.input_shape(i)));
-      }
-    };
-    return {record(op, y, {x, weight, bias}, {}, give_zeros), {}};
-  }
-  const Tensor statistics =
-      allocate(op, {kStatisticCount, norm.geometry.sets()}, compute_dtype(x.dtype()), x.device());
-  kernels::Normalize call = call_for(norm, x, weight, statistics);
-  call.bias = data(bias);
-  call.y = data(y);
-  kernels::dispatch(op, x.device(), call);
-  const auto backward = [op, norm](GradContext& ctx) { norm_backward(ctx, op, norm); };
-  return {record(op, y, {x, weight, bias}, {x, weight, statistics}, backward), statistics};
-}
-
-void check_arguments(const char* op, const Tensor& x, const Shape& channels, const Tensor& weight,
-                     const Tensor& bias, double eps) {
-  check_floating(op, x);
-  if (!(eps >= 0) || std::isinf(eps)) fail(op, ": eps must be finite and not negative, got ", eps);
-  check_shape(op, "the weight", weight, channels);
-  check_shape(op, "the bias", bias, channels);
-  check_same_device(op, x, weight);
-  check_same_device(op, x, bias);
-}
-
-NormGeometry row_geometry(const char* op, const Tensor& x, const Shape& normalized_shape) {
-  const int leading = x.dim() - normalized_shape.size();
-  if (normalized_shape.empty() || leading < 0 || part(x.shape(), leading, x.dim()) != normalized_shape)
-    fail(op, ": the input ", x.shape(), " does not end in the normalized shape ", normalized_shape);
-  return {.batch = part(x.shape(), 0, leading).numel(), .channels = normalized_shape.numel(), .groups = 1};
 }
 
 NormGeometry channel_geometry(const char* op, const Tensor& x, int64_t groups) {
@@ -252,10 +141,10 @@ Tensor with_running_statistics(const NormGeometry& geometry, const Tensor& input
   const char* op = "batch_norm";
   const Tensor x = input.contiguous();
   // A copy, since training may move the running mean before this op's backward.
-  const Tensor mean = channel_values(running_mean, x).clone();
-  const Tensor bias = channel_values(given_bias, x);
-  Tensor scale = rsqrt(channel_values(running_var, x) + eps);
-  if (weight.defined()) scale = scale * channel_values(weight, x);
+  const Tensor mean = channel_values(running_mean, x.dtype()).clone();
+  const Tensor bias = channel_values(given_bias, x.dtype());
+  Tensor scale = rsqrt(channel_values(running_var, x.dtype()) + eps);
+  if (weight.defined()) scale = scale * channel_values(weight, x.dtype());
   const Tensor y = allocate(op, x.shape(), x.dtype(), x.device());
   if (x.numel() > 0) {
     kernels::dispatch(op, x.device(),
@@ -285,27 +174,105 @@ Tensor with_running_statistics(const NormGeometry& geometry, const Tensor& input
 
 }  // namespace
 
-Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
-                  double eps) {
-  const NormGeometry geometry = row_geometry("layer_norm", x, normalized_shape);
-  check_arguments("layer_norm", x, normalized_shape, weight, bias, eps);
-  return normalize("layer_norm", {geometry, eps}, x, weight, bias).output;
+kernels::Normalize detail::norm_call(const Norm& norm, const Tensor& x, const Tensor& weight,
+                                     const Tensor& statistics) {
+  const auto row = [&](Statistic which) {
+    return kernels::advance(data(statistics), statistics.dtype(), which * norm.geometry.sets());
+  };
+  return {.dtype = x.dtype(),
+          .geometry = norm.geometry,
+          .eps = norm.eps,
+          .x = data(x),
+          .weight = data(weight),
+          .mean = row(kMeans),
+          .variance = row(kVariances),
+          .inverse_std = row(kInverseStds),
+          .centred = norm.centred};
 }
 
-Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
-                std::optional<double> eps) {
-  const Norm norm{.geometry = row_geometry("rms_norm", x, normalized_shape),
-                  .eps = eps.value_or(x.dtype() == DType::F64 ? DBL_EPSILON : FLT_EPSILON),
-                  .centred = false};
-  check_arguments("rms_norm", x, normalized_shape, weight, {}, norm.eps);
-  return normalize("rms_norm", norm, x, weight, {}).output;
+Tensor detail::channel_values(const Tensor& values, DType dtype) {
+  if (!values.defined()) return {};
+  return (values.dim() == 1 ? values : values.flatten()).to(compute_dtype(dtype)).contiguous();
+}
+
+Tensor detail::allocate_norm_statistics(const char* op, const Norm& norm, const Tensor& x) {
+  return allocate(op, {kStatisticCount, norm.geometry.sets()}, compute_dtype(x.dtype()), x.device());
+}
+
+// Under `create_graph` the input's gradient is still fused, since gradient penalties differentiate it in
+// every step.
+void detail::norm_backward(GradContext& ctx, const char* op, const Norm& norm) {
+  const Tensor x = ctx.saved(kNormInput);
+  const Tensor weight = ctx.saved(kNormWeight);
+  const Tensor statistics = ctx.saved(kNormStatistics);
+  const Tensor g = ctx.grad().to(x.dtype()).contiguous();
+  const bool affine = ctx.needs(kNormWeight) || ctx.needs(kNormBias);
+  const Tensor dx = allocate_if(ctx.needs(kNormInput), x);
+  Tensor dweight = allocate_channels_if(affine && !thread_modes.grad, norm, x);
+  Tensor dbias = allocate_channels_if(dweight.defined(), norm, x);
+  if (dx.defined() || dweight.defined()) {
+    kernels::dispatch("backward", x.device(),
+                      kernels::NormalizeGrad{.forward = norm_call(norm, x, weight, statistics),
+                                             .dy = data(g),
+                                             .dx = data(dx),
+                                             .dweight = data(dweight),
+                                             .dbias = data(dbias)});
+  }
+  if (dx.defined()) {
+    ctx.give(kNormInput,
+             record(op, dx, {x, weight, g}, {x, weight, statistics, g}, [norm](GradContext& second) {
+               fused_or_plain<kernels::NormalizeSecondGrad>(second.grad().device(), fused_second_backward,
+                                                            plain_second_backward, second, norm);
+             }));
+  }
+  if (affine && thread_modes.grad) {
+    const Plain plain(norm, x, statistics);
+    const Tensor dy = plain.grouped(g);
+    if (ctx.needs(kNormWeight)) dweight = Plain::by_channel(dy * plain.z);
+    if (ctx.needs(kNormBias)) dbias = Plain::by_channel(dy);
+  }
+  ctx.give(kNormWeight, dweight);
+  ctx.give(kNormBias, dbias);
+}
+
+Normalized detail::normalize(const char* op, const Norm& norm, const Tensor& input,
+                             const Tensor& given_weight, const Tensor& given_bias) {
+  const Tensor x = input.contiguous();
+  const Tensor weight = channel_values(given_weight, x.dtype());
+  const Tensor bias = channel_values(given_bias, x.dtype());
+  const Tensor y = allocate(op, x.shape(), x.dtype(), x.device());
+  if (x.numel() == 0) {
+    const auto give_zeros = [](GradContext& ctx) {
+      for (const int i : {kNormInput, kNormWeight, kNormBias}) {
+        if (ctx.needs(i)) ctx.give(i, ctx.grad().sum().expand(ctx.input_shape(i)));
+      }
+    };
+    return {record(op, y, {x, weight, bias}, {}, give_zeros), {}};
+  }
+  const Tensor statistics = allocate_norm_statistics(op, norm, x);
+  kernels::Normalize call = norm_call(norm, x, weight, statistics);
+  call.bias = data(bias);
+  call.y = data(y);
+  kernels::dispatch(op, x.device(), call);
+  const auto backward = [op, norm](GradContext& ctx) { norm_backward(ctx, op, norm); };
+  return {record(op, y, {x, weight, bias}, {x, weight, statistics}, backward), statistics};
+}
+
+void detail::check_norm_arguments(const char* op, const Tensor& x, const Shape& channels,
+                                  const Tensor& weight, const Tensor& bias, double eps) {
+  check_floating(op, x);
+  if (!(eps >= 0) || std::isinf(eps)) fail(op, ": eps must be finite and not negative, got ", eps);
+  check_shape(op, "the weight", weight, channels);
+  check_shape(op, "the bias", bias, channels);
+  check_same_device(op, x, weight);
+  check_same_device(op, x, bias);
 }
 
 Tensor group_norm(const Tensor& x, int64_t num_groups, const Tensor& weight, const Tensor& bias, double eps) {
   const NormGeometry geometry = channel_geometry("group_norm", x, num_groups);
   if (num_groups < 1 || geometry.channels % num_groups != 0)
     fail("group_norm: the channels of ", x.shape(), " cannot be split into ", num_groups, " groups");
-  check_arguments("group_norm", x, geometry.channels, weight, bias, eps);
+  check_norm_arguments("group_norm", x, geometry.channels, weight, bias, eps);
   return normalize("group_norm", {geometry, eps}, x, weight, bias).output;
 }
 
@@ -313,7 +280,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
                   const Tensor& weight, const Tensor& bias, const BatchNormFuncOptions& options) {
   const char* op = "batch_norm";
   const NormGeometry geometry = channel_geometry(op, x, 0);
-  check_arguments(op, x, geometry.channels, weight, bias, options.eps);
+  check_norm_arguments(op, x, geometry.channels, weight, bias, options.eps);
   check_probability(op, "momentum", options.momentum);
   for (const Tensor* running : {&running_mean, &running_var}) {
     if (!running->defined() && (!options.training || running_mean.defined() || running_var.defined())) {
