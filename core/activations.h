@@ -20,4 +20,8 @@ Tensor tanh(const Tensor& x);
 /// log(1 + exp(x)), without overflow.
 Tensor softplus(const Tensor& x);
 
+/// `gelu(linear(x, weight, bias), options)`, whose backward sums the bias's gradient in the same pass.
+Tensor linear_gelu(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
+                   const GeluOptions& options = {});
+
 }  // namespace lockstep
