@@ -57,6 +57,23 @@ struct Model : nn::Module {
     return cross_entropy(linear(norm(x), tokens.weight).flatten(0, 1), targets.flatten());
   }
 
+  /// The same with the fused layers. Each branch is added by the norm that follows it.
+  Tensor fused_loss(const Tensor& ids, const Tensor& targets) {
+    Tensor x = tokens(ids);
+    const auto add_and_normalize = [&](const Tensor& branch, const nn::LayerNorm& layer) {
+      const auto [output, sum] = add_layer_norm(x, branch, config.width, layer.weight, layer.bias);
+      x = sum;
+      return output;
+    };
+    Tensor branch = positions(arange(0, ids.size(1), 1, {.device = ids.device()})).expand(x.shape());
+    for (Block& block : blocks) {
+      branch = block.attend(add_and_normalize(branch, block.norm1));
+      branch = block.down(linear_gelu(add_and_normalize(branch, block.norm2), block.up.weight, block.up.bias,
+                                      {.approximate = GeluApproximation::Tanh}));
+    }
+    return linear_cross_entropy(add_and_normalize(branch, norm), tokens.weight, targets);
+  }
+
   Config config;
   nn::Embedding& tokens = child("tokens", nn::Embedding(config.vocabulary, config.width));
   nn::Embedding& positions = child("positions", nn::Embedding(config.context, config.width));

@@ -111,16 +111,17 @@ void t5_step(const Setup& setup) {
   train(setup, model, [&] { return model.loss(source, {}, labels); });
 }
 
-void train_gpt2(const Setup& setup, const gpt2::Config& config, int64_t batch) {
+void train_gpt2(const Setup& setup, const gpt2::Config& config, int64_t batch, bool fused = false) {
   gpt2::Model model(config);
   model.to(setup.device);
   const Tensor ids = randint(0, config.vocabulary, {batch, config.context}, {.device = setup.device});
   const Tensor targets = randint(0, config.vocabulary, ids.shape(), {.device = setup.device});
-  train(setup, model, [&] { return model.loss(ids, targets); });
+  train(setup, model, [&] { return fused ? model.fused_loss(ids, targets) : model.loss(ids, targets); });
 }
 
 void gpt2_step(const Setup& setup) { train_gpt2(setup, {}, setup.device.is_cuda() ? 16 : 1); }
 
+void gpt2_step_fused(const Setup& setup) { train_gpt2(setup, {}, setup.device.is_cuda() ? 16 : 1, true); }
 void long_context(const Setup& setup) {
   const bool on_gpu = setup.device.is_cuda();
   train_gpt2(setup,
@@ -149,6 +150,7 @@ const std::vector<Workload>& workloads() {
       {"wgan_gp_iteration", wgan_gp_iteration, {.warm_up = 3, .timed = 9}},
       {"t5_step", t5_step, {.warm_up = 2, .timed = 7}},
       {"gpt2_step", gpt2_step, {.warm_up = 2, .timed = 5}},
+      {"gpt2_step_fused", gpt2_step_fused, {.warm_up = 2, .timed = 5}},
       {"long_context", long_context, {.warm_up = 2, .timed = 5}},
       {"resnet18_step", resnet18_step, {.warm_up = 2, .timed = 5}},
       {"resnet50_step", resnet50_step, {.warm_up = 2, .timed = 5}}};

@@ -76,7 +76,7 @@ size_t run(Device device, bool quick) {
   const auto machine = make_machine(device);
   const Sizes sizes = quick ? Sizes{} : device.is_cuda() ? kGpuSizes : kCpuSizes;
   Cases cases = update_cases(sizes);
-  for (Case& subject : op_cases(sizes)) cases.push_back(std::move(subject));
+  for (Case& subject : op_cases(sizes, device)) cases.push_back(std::move(subject));
 
   Meter meter(*machine, sizes, quick);
   for (const Case& subject : cases) {

@@ -4,10 +4,14 @@
 #include <lockstep/kernels/calls/convolution.h>
 #include <lockstep/kernels/calls/cross_entropy.h>
 #include <lockstep/kernels/calls/embedding.h>
+#include <lockstep/kernels/calls/fused_attention.h>
+#include <lockstep/kernels/calls/gelu_bias_grad.h>
 #include <lockstep/kernels/calls/gemm.h>
 #include <lockstep/kernels/calls/map.h>
 #include <lockstep/kernels/calls/normalize.h>
 #include <lockstep/kernels/calls/reduce.h>
+#include <lockstep/kernels/calls/rotary.h>
+#include <lockstep/kernels/calls/row_norm.h>
 #include <lockstep/kernels/calls/softmax.h>
 #include <lockstep/kernels/math/formulas.h>
 #include <lockstep/kernels/runtime/fail.h>
@@ -154,12 +158,56 @@ void add_transformer_kernels(Cases& cases, DType dtype, const Sizes& sizes) {
     return kernels::AttentionSoftmax{.dtype = dtype,
                                      .queries = rows,
                                      .keys = columns,
-                                     .scores = arrays.random(dtype, numel),
+                                     .scores = arrays.random(DType::F32, numel),
                                      .addends = {arrays.random(DType::F32, columns), nullptr},
                                      .rows = {rows, {}},
                                      .weights = arrays.zeros(dtype, numel),
                                      .dropout = mask(arrays),
                                      .dropped = arrays.zeros(dtype, numel)};
+  });
+  const auto norm = [=](Arrays& arrays) {
+    return kernels::Normalize{.dtype = dtype,
+                              .geometry = {.batch = rows, .channels = columns, .groups = 1},
+                              .eps = 1e-5,
+                              .x = arrays.random(dtype, numel),
+                              .weight = arrays.random(DType::F32, columns),
+                              .mean = arrays.zeros<float>(rows),
+                              .variance = arrays.zeros<float>(rows),
+                              .inverse_std = arrays.random(DType::F32, rows),
+                              .y = arrays.zeros(dtype, numel)};
+  };
+  add("row_norm_of_sum", 4, [=](Arrays& arrays) {
+    return kernels::RowNorm{norm(arrays),
+                            {{arrays.random(dtype, numel), dtype}, {arrays.random(dtype, numel), dtype}}};
+  });
+  add("row_norm_grad", 4, [=](Arrays& arrays) {
+    return kernels::RowNormGrad{.forward = norm(arrays),
+                                .dy = {arrays.random(dtype, numel), dtype},
+                                .waiting = arrays.random(dtype, numel),
+                                .dx = arrays.zeros(dtype, numel),
+                                .dweight = arrays.zeros<float>(columns),
+                                .dbias = arrays.zeros<float>(columns)};
+  });
+  add("gelu_bias_grad", 3, [=](Arrays& arrays) {
+    return kernels::GeluBiasGrad{dtype,
+                                 rows,
+                                 columns,
+                                 true,
+                                 arrays.random(dtype, numel),
+                                 arrays.random(dtype, numel),
+                                 arrays.zeros(dtype, numel),
+                                 arrays.zeros<float>(columns)};
+  });
+  add("rotary", 2, [=](Arrays& arrays) {
+    const Shape dense = columns;
+    return kernels::Rotary{.dtype = dtype,
+                           .width = columns,
+                           .pairs = columns / 2,
+                           .x = arrays.random(dtype, numel),
+                           .cos = arrays.random(DType::F32, columns / 2),
+                           .sin = arrays.random(DType::F32, columns / 2),
+                           .y = arrays.zeros(dtype, numel),
+                           .rows = {rows, {&dense, &dense, nullptr}}};
   });
   add("cross_entropy", 1, loss);
   add("cross_entropy_grad", 2, [=](Arrays& arrays) {
@@ -262,9 +310,47 @@ void add_convolution(Cases& cases, DType dtype, const Sizes& sizes, int64_t taps
   add("_grad_w", Result::W);
 }
 
+/// Causal, on four heads of 64.
+void add_fused_attention(Cases& cases, DType dtype, int64_t tokens) {
+  constexpr int64_t kHeads = 4;
+  constexpr int64_t kWidth = 64;
+  const auto heads = [=](Arrays& arrays) {
+    return kernels::HeadArray{arrays.random(dtype, kHeads * tokens * kWidth),
+                              dtype,
+                              {kHeads * tokens * kWidth, tokens * kWidth, kWidth, 1}};
+  };
+  const auto forward = [=](Arrays& arrays) {
+    return kernels::FusedAttention{.batch = 1,
+                                   .heads = kHeads,
+                                   .kv_heads = kHeads,
+                                   .queries = tokens,
+                                   .keys = tokens,
+                                   .width = kWidth,
+                                   .value_width = kWidth,
+                                   .scale = 0.125,
+                                   .causal = true,
+                                   .q = heads(arrays),
+                                   .k = heads(arrays),
+                                   .v = heads(arrays),
+                                   .out = heads(arrays),
+                                   .statistics = arrays.zeros<float>(2 * kHeads * tokens)};
+  };
+  const auto backward = [=](Arrays& arrays) {
+    const kernels::FusedAttentionGrad call{forward(arrays), heads(arrays), heads(arrays), heads(arrays),
+                                           heads(arrays)};
+    arrays.launcher(call.forward)();
+    return arrays.launcher(call);
+  };
+  const int64_t product = kHeads * tokens * tokens * kWidth;  // half of the scores, at two FLOPs each
+  const Shape shape{kHeads, tokens, kWidth};
+  cases.push_back({name_of("fused_attention", dtype, shape), 2 * product,
+                   [=](Arrays& arrays) { return arrays.launcher(forward(arrays)); }, dtype});
+  cases.push_back({name_of("fused_attention_grad", dtype, shape), 5 * product, backward, dtype});
+}
+
 }  // namespace
 
-Cases op_cases(const Sizes& sizes) {
+Cases op_cases(const Sizes& sizes, lockstep::Device device) {
   Cases cases;
   add_maps(cases, sizes);
   add_reductions(cases, sizes);
@@ -274,6 +360,10 @@ Cases op_cases(const Sizes& sizes) {
   const int64_t pixels = sizes.image_side * sizes.image_side;
   add_norm(cases, "batch_norm", DType::F32, {sizes.batch, sizes.channels, pixels, 0});
   add_norm(cases, "group_norm", DType::F32, {sizes.batch, sizes.channels, pixels, 4});
+  // On a GPU that call is cuDNN's, if there is one for the case.
+  for (const DType dtype : kDTypes) {
+    if (device.is_cpu()) add_fused_attention(cases, dtype, sizes.gemm_side);
+  }
   const int64_t side = sizes.gemm_side / 2;
   for (const DType dtype : kDTypes) {
     for (const char* layout : {"nn", "nt", "tn"}) cases.push_back(gemm(layout, dtype, 1, side, side, side));

@@ -63,12 +63,37 @@ TEST_F(Counting, ATransposeIsALayoutCopyOfSingleElements) {
 }
 
 TEST_F(Counting, OnlyLargeProductsWithOddRowsAreMisaligned) {
+  // The library realigns none in true fp32.
   for (const auto& [rows, columns, expected] :
        {std::array<int64_t, 3>{1024, 1024, 0}, {1024, 1023, 1}, {8, 1023, 0}}) {
-    const Tensor x = array({rows, 1024}), weight = array({columns, 1024});
+    const Tensor x = array({rows, 1024}, DType::F32), weight = array({columns, 1024}, DType::F32);
     const Count count = count_of([&] { linear(x, weight); });
     EXPECT_EQ(count.misaligned_gemms(), expected) << rows << " x " << columns;
     EXPECT_EQ(count.own_bytes(&Work::bytes), 0);
+  }
+}
+
+TEST_F(Counting, ALayerOfOddWidthsHasNoMisalignedProducts) {
+  for (const auto& [in, out] : {std::array<int64_t, 2>{1024, 1023}, {1021, 1024}, {1021, 1023}}) {
+    const Tensor x = array({1024, in}).requires_grad_(), weight = array({out, in}).requires_grad_();
+    const Tensor bias = array(out).requires_grad_(), seed = array({1024, out});
+    const auto both_ways = [&] { grad(linear(x, weight, bias), {x, weight, bias}, {.grad_output = seed}); };
+    EXPECT_EQ(count_of(both_ways).misaligned_gemms(), 0) << in << " to " << out;
+  }
+}
+
+TEST_F(Counting, AttentionOverTenTimesTheTokensTakesAtMostTenTimesTheMemory) {
+  // cuDNN takes no fp32, so that runs in blocks.
+  for (const DType dtype : {DType::BF16, DType::F32}) {
+    const auto peak = [&](int64_t tokens) {
+      const Tensor x = array({1, 2, tokens, 64}, dtype).requires_grad_();
+      static bench::Run run;
+      run = [&] {
+        grad(scaled_dot_product_attention(x, x, x, {.is_causal = true}), x, {.grad_output = x.detach()});
+      };
+      return count({"", [](const bench::Setup& setup) { setup.measure(run); }, {}}, false).peak_bytes;
+    };
+    EXPECT_LE(peak(10'240), 10 * peak(1024)) << dtype;
   }
 }
 

@@ -14,6 +14,22 @@ constexpr std::array kColumns = {"Launches",    "Kernels",          "cuBLASLt",
                                  "cuDNN",       "Copies and fills", "MB",
                                  "Allocations", "Host waits",       "Waits for itself"};
 
+constexpr std::array kJsonKeys = {"launches",  "peak_gb",          "kernel_gb",
+                                  "scalar_gb", "misaligned_gemms", "layout_copies"};
+
+std::vector<std::optional<double>> json_figures_of(const Count& count) {
+  const auto gigabytes = [](int64_t bytes) { return static_cast<double>(bytes) / 1e9; };
+  const auto if_counted = [&](double figure) {
+    return count.has_kernel_bytes ? std::optional(figure) : std::nullopt;
+  };
+  return {count.launches(),
+          gigabytes(count.peak_bytes),
+          if_counted(gigabytes(count.own_bytes(&emulator::Work::bytes))),
+          if_counted(gigabytes(count.own_bytes(&emulator::Work::scalar_bytes))),
+          count.misaligned_gemms(),
+          if_counted(static_cast<double>(count.layout_copies()))};
+}
+
 /// Rounded up to three significant digits.
 double megabytes(int64_t bytes) {
   int64_t unit = 1;
@@ -22,7 +38,9 @@ double megabytes(int64_t bytes) {
   return static_cast<double>(units * unit) / 1e6;
 }
 
-std::vector<double> figures_in(const std::filesystem::path& page, const std::string& workload) {
+/// From the table that has so many columns of figures. Empty if it does not list the workload.
+std::vector<double> figures_in(const std::filesystem::path& page, const std::string& workload,
+                               size_t columns) {
   const std::string start = "| `" + workload + "` |";
   std::ifstream file(page);
   for (std::string line; std::getline(file, line);) {
@@ -31,14 +49,15 @@ std::vector<double> figures_in(const std::filesystem::path& page, const std::str
     std::vector<double> figures;
     char bar = 0;
     for (double figure = 0; cells >> figure >> bar;) figures.push_back(figure);
-    if (figures.size() == kColumns.size()) return figures;
+    if (figures.size() == columns) return figures;
   }
-  throw lockstep::Error(page.string() + " has no row of counts for " + workload);
+  return {};
 }
 
 }  // namespace
 
-Row::Row(std::string name, const Count& count) : workload(std::move(name)) {
+Row::Row(std::string name, const Count& count)
+    : workload(std::move(name)), json_figures(json_figures_of(count)) {
   std::optional<double> traffic;
   if (count.has_kernel_bytes) {
     int64_t bytes = 0;
@@ -72,14 +91,12 @@ std::string table(const std::vector<Row>& rows) {
 }
 
 std::string json(const Count& count) {
-  const auto gigabytes = [](int64_t bytes) { return static_cast<double>(bytes) / 1e9; };
+  const std::vector<std::optional<double>> figures = json_figures_of(count);
   std::ostringstream text;
   text.precision(4);
-  text << R"({"launches": )" << count.launches() << R"(, "peak_gb": )" << gigabytes(count.peak_bytes)
-       << R"(, "kernel_gb": )" << gigabytes(count.own_bytes(&emulator::Work::bytes)) << R"(, "scalar_gb": )"
-       << gigabytes(count.own_bytes(&emulator::Work::scalar_bytes)) << R"(, "misaligned_gemms": )"
-       << count.misaligned_gemms() << R"(, "layout_copies": )" << count.layout_copies() << "}\n";
-  return text.str();
+  for (size_t i = 0; i < kJsonKeys.size(); ++i)
+    text << (i == 0 ? "{\"" : ", \"") << kJsonKeys[i] << "\": " << figures[i].value_or(0);
+  return text.str() + "}\n";
 }
 
 std::string details(const std::vector<Step>& steps) {
@@ -109,11 +126,18 @@ std::string details(const std::vector<Step>& steps) {
 std::string excesses(const std::vector<Row>& rows, const std::filesystem::path& page) {
   std::ostringstream text;
   for (const Row& row : rows) {
-    const std::vector<double> limits = figures_in(page, row.workload);
-    for (size_t i = 0; i < kColumns.size(); ++i) {
-      if (const double figure = row.figures[i].value_or(0); figure > limits[i])
-        text << row.workload << ": " << kColumns[i] << " rose from " << limits[i] << " to " << figure << '\n';
-    }
+    const auto compare = [&](const auto& columns, const std::vector<std::optional<double>>& figures) {
+      const std::vector<double> limits = figures_in(page, row.workload, columns.size());
+      for (size_t i = 0; i < limits.size(); ++i) {
+        if (const double figure = figures[i].value_or(0); figure > limits[i])
+          text << row.workload << ": " << columns[i] << " rose from " << limits[i] << " to " << figure
+               << '\n';
+      }
+      return !limits.empty();
+    };
+    if (!compare(kColumns, row.figures))
+      throw lockstep::Error(page.string() + " has no row of counts for " + row.workload);
+    compare(kJsonKeys, row.json_figures);
   }
   return text.str();
 }

@@ -13,6 +13,7 @@ namespace counts {
 struct Row {
   std::string workload;
   std::vector<std::optional<double>> figures;
+  std::vector<std::optional<double>> json_figures;
 
   Row(std::string name, const Count& count);
 };
@@ -25,7 +26,8 @@ std::string json(const Count& count);
 /// One line for each op, kernel and launch shape.
 std::string details(const std::vector<Step>& steps);
 
-/// A line for each figure that is above the one in the same row and column of the table in `page`.
+/// A line for each figure that is above the one in the same row and column of the tables in `page`. Only the
+/// first table has to list every workload.
 std::string excesses(const std::vector<Row>& rows, const std::filesystem::path& page);
 
 }  // namespace counts
