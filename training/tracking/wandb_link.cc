@@ -12,6 +12,8 @@ namespace lockstep::detail {
 namespace {
 
 constexpr size_t kMaxBacklogBytes = size_t{64} << 20;
+/// What is still sent when time runs out: about 100 records of numbers.
+constexpr size_t kLastBacklogBytes = size_t{16} << 10;
 constexpr size_t kMaxAnswerBytes = 2000;
 /// How soon the thread notices a new backlog or a deadline.
 constexpr int kTickMilliseconds = 50;
@@ -66,8 +68,9 @@ void WandbLink::send(std::string record) {
   ++logged_;
   if (child_is_gone_) return;
   if (backlog_bytes_ + record.size() > kMaxBacklogBytes) {
-    return say_once(said_behind_, concat("more than ", kMaxBacklogBytes >> 20,
-                                         " MiB would be waiting for W&B, so records are dropped"));
+    say_once(said_behind_, concat("more than ", kMaxBacklogBytes >> 20,
+                                  " MiB would be waiting for W&B, so records are dropped"));
+    if (!make_room(record.size())) return;
   }
   if (unanswered_++ == 0) answer_due_ = after(finish_timeout_);
   enqueue(std::move(record));
@@ -94,7 +97,7 @@ void WandbLink::serve() {
     const Deadline now = Clock::now();
     is_late = now >= finish_due_;
     if (now >= backlog_due_) {
-      drop_waiting_records();
+      keep_only_last_records();
     } else if (unanswered_ > 0 && now >= answer_due_) {
       say_once(said_behind_, concat("W&B has taken no record for ", finish_timeout_.count(), " s"));
     }
@@ -128,6 +131,8 @@ void WandbLink::enqueue(std::string message) {
   backlog_bytes_ += message.size();
   backlog_.push_back(std::move(message));
   if (backlog_.size() == 1) send_backlog();
+  // Spare capacity could double the backlog's memory.
+  if (!backlog_.empty()) backlog_.back().shrink_to_fit();
 }
 
 void WandbLink::send_backlog() {
@@ -172,13 +177,29 @@ void WandbLink::take_answer(const std::string& answer) {
   }
 }
 
-void WandbLink::drop_waiting_records() {
-  const size_t kept = sent_of_first_ > 0 ? 1 : 0;
-  while (backlog_.size() > kept + 1) {
-    const auto record = backlog_.end() - 2;
-    backlog_bytes_ -= record->size();
-    backlog_.erase(record);
+bool WandbLink::make_room(size_t bytes) {
+  const int half_sent = sent_of_first_ > 0 ? 1 : 0;
+  if (bytes + (half_sent > 0 ? backlog_.front().size() : 0) > kMaxBacklogBytes) return false;
+  while (backlog_bytes_ + bytes > kMaxBacklogBytes) {
+    backlog_bytes_ -= backlog_[half_sent].size();
+    backlog_.erase(backlog_.begin() + half_sent);
+    --unanswered_;
   }
+  return true;
+}
+
+void WandbLink::keep_only_last_records() {
+  std::deque<std::string> kept;
+  backlog_bytes_ = 0;
+  for (; !backlog_.empty(); backlog_.pop_back()) {
+    const bool finishes_run = kept.empty();
+    const bool is_half_sent = backlog_.size() == 1 && sent_of_first_ > 0;
+    if (finishes_run || is_half_sent || backlog_bytes_ + backlog_.back().size() <= kLastBacklogBytes) {
+      backlog_bytes_ += backlog_.back().size();
+      kept.push_front(std::move(backlog_.back()));
+    }
+  }
+  backlog_ = std::move(kept);
 }
 
 void WandbLink::say_once(bool& said, const std::string& trouble) {

@@ -14,8 +14,11 @@ namespace lockstep::detail {
 ///
 /// A record goes straight into the socket, where it survives a kill of this process. What does not fit there
 /// waits in a bounded backlog, which a thread sends as room appears. The child answers each record, and a
-/// record is lost unless the answer is "ok". So if 100 are logged, 10 find the backlog full, and the child
+/// record is lost unless the answer is "ok". So if 100 are logged, a full backlog drops 10, and the child
 /// dies after taking 60, then 40 are lost.
+///
+/// The backlog drops its oldest records first, because W&B takes the last value of a name as the run's
+/// result.
 class WandbLink {
  public:
   /// Sends `start_message`, and throws unless the child answers that it is ready.
@@ -45,8 +48,11 @@ class WandbLink {
   void send_backlog();
   bool read_answers();
   void take_answer(const std::string& answer);
-  /// Keeps a message that is half sent, and the last one, which finishes the run.
-  void drop_waiting_records();
+  /// Drops the oldest waiting records until `bytes` more fit. False, with none dropped, if they never would.
+  bool make_room(size_t bytes);
+  /// Cuts the backlog down to a message that is half sent, the newest small records, and the last message,
+  /// which finishes the run.
+  void keep_only_last_records();
   /// Says `trouble` unless it is `said` already.
   static void say_once(bool& said, const std::string& trouble);
 

@@ -115,6 +115,27 @@ TEST(WandbTracker, AStalledChildBlocksNothingAndIsKilledAtTheDeadline) {
   EXPECT_TRUE(has_no_child());
 }
 
+TEST(WandbTracker, TheLastRecordsOutliveAFullBacklogAndTheDeadline) {
+  const std::filesystem::path go = std::filesystem::path(shared_folder()) / "go";
+  const std::filesystem::path result = std::filesystem::path(shared_folder()) / "result";
+  // It reads nothing until halfway through `finish_timeout`, and then stores the record that has a result.
+  const std::string script = detail::concat(kStandInStarts, "until [ -e ", go, " ]; do sleep 0.05; done\n",
+                                            "sleep 2.3; exec grep -a -m1 result >", result);
+  WandbTracker tracker({.python = stand_in(script), .finish_timeout = 4s});
+  said_during([&] {
+    // The texts leave less than 1 MiB of the backlog free, and the numbers fill the rest.
+    for (int step = 0; step < 65; ++step) tracker.log_text(step, "text", std::string(1 << 20, 'x'));
+    for (int step = 0; step < 20000; ++step) tracker.log(step, {{"loss", 1}});
+    tracker.log(20000, {{"result_of_the_run", 7}});
+    tracker.log_text(20000, "text", std::string(1 << 20, 'x'));
+    std::ofstream(go).close();
+    tracker.finish();
+  });
+  std::string line;
+  std::getline(std::ifstream(result), line);
+  EXPECT_TRUE(line.ends_with(R"({"result_of_the_run":7.0}])")) << line;
+}
+
 TEST(WandbTracker, ItsStateIsTheRunsIdAndNeedsNoChild) {
   unsetenv("WANDB_RUN_ID");
   WandbTracker first({.python = "no-such-python"});
