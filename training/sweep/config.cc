@@ -44,7 +44,7 @@ class ConfigReader {
     // The second list only tells W&B where to run and how to show the sweep.
     check_keys(root, "the configuration", {"method", "metric", "parameters", "run_cap", "early_terminate"},
                {"program", "command", "name", "description", "project", "entity", "controller", "apiVersion",
-                "kind"});
+                "kind", "job", "image_uri"});
     config_.method = keyword(required(root, "the configuration", "method"), {"grid", "random", "bayes"});
     if (const YamlNode* metric = root.find("metric")) {
       read_metric(*metric);
@@ -109,7 +109,8 @@ class ConfigReader {
   }
 
   void read_metric(const YamlNode& metric) {
-    check_keys(metric, "'metric'", {"name", "goal", "target", "impute"});
+    // Trials run one at a time, so none is running while the next is chosen.
+    check_keys(metric, "'metric'", {"name", "goal", "target", "impute"}, {"impute_while_running"});
     const YamlNode& name = required(metric, "'metric'", "name");
     if (name.text.empty()) refuse(name, "the metric's 'name' must be a name, but is ", shown(name));
     if (!options_.metrics.empty() && !contains(options_.metrics, name.text))
@@ -119,7 +120,11 @@ class ConfigReader {
     if (const YamlNode* goal = metric.find("goal"))
       config_.maximize = keyword(*goal, {"minimize", "maximize"}) == "maximize";
     if (const YamlNode* target = metric.find("target")) config_.target = number(*target);
-    if (const YamlNode* impute = metric.find("impute")) keyword(*impute, {"worst"});
+    const YamlNode* impute = metric.find("impute");
+    if (impute != nullptr && keyword(*impute, {"worst", "best", "latest"}) != "worst" &&
+        config_.method == "bayes")
+      config_.warnings.emplace_back(
+          "'impute' is ignored; bayes takes a failed trial to be as bad as the worst");
   }
 
   void read_early_terminate(const YamlNode& node) {

@@ -93,7 +93,7 @@ TEST(SweepConfig, WhatIsNotSupportedIsRefusedByNameAndLine) {
            {"early_stop: {type: hyperband}", "'early_stop'"},
            {"metric: {name: loss, gaol: minimize}", "'gaol'"},
            {"metric: {name: loss, goal: minimise}", "'minimise'"},
-           {"metric: {name: loss, impute: best}", "'impute'"},
+           {"metric: {name: loss, impute: mean}", "'impute'"},
            {"metric: loss", "'name'"},
            {"run_cap: 0", "'run_cap'"},
            {"run_cap: '3'", "the string '3'"},
@@ -217,6 +217,14 @@ TEST(SweepConfig, AProgramMayDeclareAMapWholeOrByItsEntries) {
   EXPECT_EQ(read(text, {.parameters = {"adam"}}).parameters.at(0).values.size(), 2);
   EXPECT_EQ(read(text, {.parameters = {"adam.lr", "adam.eps"}}).parameters.at(0).values.size(), 2);
   EXPECT_TRUE(throws([&] { read(text, {.parameters = {"adam.lr"}}); }, {"'adam.eps' is not known"}));
+}
+
+TEST(SweepConfig, KeysThatOnlyWandbsServiceActsOnAreTaken) {
+  const std::string rest =
+      "\njob: team/project/job:latest\nimage_uri: image\nparameters: {x: {value: 1}}\n"
+      "metric: {name: loss, impute: latest, impute_while_running: best}";
+  EXPECT_TRUE(read("method: random" + rest).warnings.empty());
+  EXPECT_TRUE(read("method: bayes" + rest).warnings.at(0).starts_with("'impute' is ignored"));
 }
 
 TEST(SweepConfig, LogUniformWithLikelyValuesForBoundsIsPointedOut) {
