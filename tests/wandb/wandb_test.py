@@ -274,6 +274,11 @@ class WandbTest(unittest.TestCase):
         self.assertIn("has taken no record for 3 s", stall)
         self.assertIn("did not finish the run within 3 s", deadline)
 
+    def test_the_run_is_whole_when_stderr_cannot_be_written(self):
+        self.run_program("sh", "-c", 'exec "$@" 2>/dev/full', "sh", *TWO_MODELS, "--steps", "3", *WANDB)
+        [run] = stored_runs()
+        self.assertEqual((numbers_of(run.rows), run.exit_codes), (local_values(), [0]))
+
     def test_a_missing_package_is_an_error_before_training(self):
         Path("bare").mkdir()
         Path("bare/python3").write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "$@"\n')

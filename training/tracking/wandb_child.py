@@ -143,6 +143,15 @@ class Session:
         self.wandb.teardown(exit_code)
 
 
+class LossyOutput(io.FileIO):
+    """Drops what cannot be written, as after a logout, where an error in W&B's printing would end the run."""
+
+    def write(self, data: Any) -> int:
+        with contextlib.suppress(OSError):
+            return super().write(data) or len(data)
+        return len(data)
+
+
 class Trainer:
     """The other end of the socket."""
 
@@ -213,6 +222,9 @@ def main() -> None:
     # So that this process and W&B's own never take a core from a training thread when they wake.
     with contextlib.suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if sys.stderr is not None:
+        output = LossyOutput(sys.stderr.fileno(), "w", closefd=False)
+        sys.stderr = io.TextIOWrapper(output, sys.stderr.encoding, "backslashreplace", write_through=True)
     trainer = Trainer()
     options, settings, tags = json.loads(trainer.input.readline())
     threading.Thread(target=trainer.outlive_by, args=(options["finish_timeout"],), daemon=True).start()
