@@ -13,7 +13,8 @@ using SortedJson = nlohmann::json;
 /// No UTF-8 has this byte, so no string of a configuration starts with it.
 constexpr char kStructureMark = '\xFF';
 constexpr size_t kMaxUnpackedName = 256;
-/// Above what a configuration can have.
+/// Bounds the recursion on a user's string. No list of a configuration is this deep, since `parse_yaml`
+/// stops at 32 levels.
 constexpr int kMaxListDepth = 40;
 
 std::string text_of(const SortedJson& json) {

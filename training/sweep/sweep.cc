@@ -151,7 +151,7 @@ Outcome outcome_of(const std::function<void()>& work) {
   }
 }
 
-/// As users get it.
+/// The trial as the user's function gets it; structured.h has the two forms of its settings.
 Trial unpacked(Trial trial) {
   trial.config = unpack(trial.config);
   return trial;

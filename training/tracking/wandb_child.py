@@ -34,8 +34,9 @@ from typing import Any
 Fields = dict[str, Any]
 
 STEP = "global_step"
-# A dead trainer's real status is known only to its parent.
+# The run's exit code if the trainer dies, whose real status is known only to its parent.
 DIED = 1
+# Seconds to sleep when no record is waiting.
 PAUSE = 0.25
 # W&B makes a file name of the name of an image or a text, and adds about 40 bytes.
 LONGEST_MEDIA_NAME = 200
@@ -55,7 +56,7 @@ def media_name(name: str) -> str:
 
 
 def plain_setting(value: Any) -> Any:
-    """W&B would take such a text for an order to use an artifact."""
+    """Keeps text as text: W&B would look up the artifact that a setting with this prefix names."""
     return f" {value}" if isinstance(value, str) and value.startswith("wandb-artifact://") else value
 
 
