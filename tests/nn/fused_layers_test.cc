@@ -212,11 +212,18 @@ TEST(LinearGradients, AreNotRoundedTo16BitsWithAnyWeightOrLossScale) {
   }
 }
 
-TEST(LinearGradients, ALargeBiassIsSummedInPacks) {
-  const Tensor x = (counting({8200, 1}) * 0 + counting({8})).to(BF16);
-  const Tensor bias = zeros({8}, on_device()).requires_grad_();
-  const Tensor sums = grad(x + bias.to(BF16), bias, {.grad_output = x});
-  EXPECT_TRUE(near(sums / 8200, {0, 1, 2, 3, 4, 5, 6, 7}, tolerance(BF16)));
+TEST(TallInputs, TheirColumnsAreSummedInSeveralParts) {
+  constexpr int64_t kRows = 8200;
+  for (const DType dtype : {F32, F16, BF16}) {
+    const Tensor x = counting({8}).to(dtype).expand({kRows, 8}).contiguous();
+    EXPECT_TRUE(equals(x.mean(0), {0, 1, 2, 3, 4, 5, 6, 7})) << dtype;
+  }
+  const Layer fused = [](const Tensors& in) { return linear_gelu(in[0], in[1], in[2]); };
+  const Layer plain = [](const Tensors& in) { return gelu(linear(in[0], in[1], in[2])); };
+  for (const auto& [rows, width, precision] : {std::tuple{1100, 33, F64}, {1100, 33, F32}, {1100, 128, F32}, {1100, 256, BF16}})
+    EXPECT_TRUE(agree(fused, plain, {sample({rows, 1}), sample({width, 1}), sample({width})}, precision)) << width;
+  const Layer norm = [](const Tensors& in) { return layer_norm(in[0], 512, in[1], in[1]); };
+  EXPECT_TRUE(agree(norm, norm, {sample({520, 512}), sample({512})}, F32));
 }
 
 }  // namespace
