@@ -45,7 +45,7 @@ lockstep_unite(lockstep_host)
 target_include_directories(lockstep_host SYSTEM PRIVATE ${STB_INCLUDE_DIR})
 target_compile_options(lockstep_host PRIVATE $<$<CONFIG:Release,>:-O2>)
 
-# A static library of everything but the compiled CUDA kernels and the CUDA runtime.
+# A static library of everything but the compiled CUDA kernels, cudnn-frontend and the CUDA runtime.
 function(lockstep_add_library name)
   add_library(${name} STATIC $<TARGET_OBJECTS:lockstep_host> $<TARGET_OBJECTS:lockstep_cpu>)
   target_link_libraries(${name} PUBLIC $<BUILD_INTERFACE:lockstep_headers>
@@ -64,6 +64,6 @@ endif()
 lockstep_add_library(lockstep)
 add_library(lockstep::lockstep ALIAS lockstep)
 if(LOCKSTEP_WITH_CUDA)
-  target_sources(lockstep PRIVATE $<TARGET_OBJECTS:lockstep_cuda_kernels>)
+  target_sources(lockstep PRIVATE $<TARGET_OBJECTS:lockstep_cuda_kernels> $<TARGET_OBJECTS:lockstep_cudnn_frontend>)
   target_link_libraries(lockstep PRIVATE CUDA::cudart CUDA::cublasLt CUDA::cudnn CUDA::nccl)
 endif()

@@ -1,11 +1,24 @@
-# The CUDA backend. Neither library links a runtime, so that tests can put the emulator in its place.
+# The CUDA backend. No library here links a runtime, so that tests can put the emulator in its place.
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.cc)
+list(FILTER host_sources EXCLUDE REGEX "/cudnn_frontend\\.cc$")
 add_library(lockstep_cuda_host OBJECT ${host_sources})
 target_include_directories(lockstep_cuda_host SYSTEM PRIVATE ${LOCKSTEP_NVIDIA_INCLUDE_DIRS})
 target_link_libraries(lockstep_cuda_host PUBLIC lockstep_headers)
 list(JOIN CMAKE_CUDA_ARCHITECTURES " and " architectures)
 set_source_files_properties(runtime/architecture.cc PROPERTIES
                             COMPILE_DEFINITIONS "LOCKSTEP_CUDA_ARCHITECTURES=\"${architectures}\"")
+
+# The frontend only describes graphs, and is slow enough to compile without being optimised.
+add_library(lockstep_cudnn_frontend OBJECT vendor/cudnn_frontend.cc)
+target_include_directories(lockstep_cudnn_frontend SYSTEM PRIVATE ${LOCKSTEP_NVIDIA_INCLUDE_DIRS})
+target_link_libraries(lockstep_cudnn_frontend PRIVATE lockstep_headers)
+target_compile_options(lockstep_cudnn_frontend PRIVATE -O0)
+if(LOCKSTEP_WITH_CUDNN_FRONTEND)
+  target_include_directories(lockstep_cudnn_frontend SYSTEM PRIVATE ${CUDNN_FRONTEND_INCLUDE_DIR})
+  # Under another name it cannot clash with another version in the user's program, such as LibTorch's.
+  target_compile_definitions(lockstep_cudnn_frontend PRIVATE LOCKSTEP_WITH_CUDNN_FRONTEND
+    cudnn_frontend=lockstep_cudnn_frontend CUDNN_FRONTEND_SKIP_JSON_LIB NV_CUDNN_FRONTEND_DISABLE_LOGGING)
+endif()
 
 set(sources
   accumulate.cu adafactor.cu attention.cu cross_entropy.cu dropout.cu embedding.cu for_each.cu

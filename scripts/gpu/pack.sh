@@ -86,9 +86,11 @@ make_pack() {
     return 1
   fi
 
+  install_cudnn_frontend || return
+
   rm -rf "$draft"
   copy_into "$draft/prefix/include" /usr/include/{eigen3,nlohmann,CLI,stb,zlib.h,zconf.h,gloo,yaml-cpp} \
-    /usr/include/sentencepiece_*.h
+    /usr/include/sentencepiece_*.h "$cudnn_frontend"/include/*
   copy_into "$draft/prefix/share" /usr/share/eigen3
   copy_into "$draft/prefix/share/cmake" /usr/share/cmake/{nlohmann_json,CLI11}
   copy_into "$draft/prefix/lib" "/usr/lib/$(g++ -print-multiarch)/libz.a"
