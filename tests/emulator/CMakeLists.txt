@@ -3,16 +3,16 @@ find_package(Boost REQUIRED COMPONENTS context)
 find_package(Threads REQUIRED)
 
 add_library(lockstep_emulator_code STATIC
-  access_checks.cc arena.cc capture.cc convolution.cc counting.cc crashes.cc cublaslt.cc cudnn.cc
-  cudnn_engines.cc cudnn_library.cc emulator.cc fibers.cc gemm_problem.cc grid.cc hooks.cc launch.cc memory.cc
-  nccl.cc nccl_collective.cc nccl_communicator.cc nccl_exchange.cc operand.cc program.cc races.cc
-  report.cc runtime_devices.cc runtime_memory.cc runtime_streams.cc settings.cc streams.cc)
+  access_checks.cc arena.cc attention.cc capture.cc convolution.cc counting.cc crashes.cc cublaslt.cc cudnn.cc
+  cudnn_attention.cc cudnn_engines.cc cudnn_library.cc emulator.cc fibers.cc gemm_problem.cc grid.cc hooks.cc
+  launch.cc memory.cc nccl.cc nccl_collective.cc nccl_communicator.cc nccl_exchange.cc operand.cc
+  program.cc races.cc report.cc runtime_devices.cc runtime_memory.cc runtime_streams.cc settings.cc streams.cc)
 lockstep_unite(lockstep_emulator_code)
 cmake_path(GET CMAKE_CURRENT_SOURCE_DIR PARENT_PATH include_root)
 target_include_directories(lockstep_emulator_code PUBLIC ${include_root})
 target_include_directories(lockstep_emulator_code SYSTEM PUBLIC ${LOCKSTEP_NVIDIA_INCLUDE_DIRS})
 target_link_libraries(lockstep_emulator_code PUBLIC CUDA::cublasLt CUDA::cudnn
-                      PRIVATE Boost::context Threads::Threads ${CMAKE_DL_LIBS})
+                      PRIVATE lockstep_headers Boost::context Threads::Threads ${CMAKE_DL_LIBS})
 
 # The whole archive, or a vendor library earlier on the link line would supply the calls that it replaces.
 add_library(lockstep_emulator INTERFACE)

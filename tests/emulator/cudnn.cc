@@ -239,6 +239,13 @@ cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t stream) {
   });
 }
 
+cudnnStatus_t cudnnGetStream(cudnnHandle_t handle, cudaStream_t* stream) {
+  return api_call<cudnnStatus_t>(__func__, [&] {
+    *stream = require_current_handle(handle).stream;
+    return CUDNN_STATUS_SUCCESS;
+  });
+}
+
 cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t type,
                                            cudnnBackendDescriptor_t* handle) {
   if (plans_for_a_card()) return REAL(cudnnBackendCreateDescriptor)(type, handle);

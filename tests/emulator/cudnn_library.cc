@@ -74,7 +74,7 @@ void* find_in_cudnn(const char* name) {
   return function;
 }
 
-void plan_convolutions_for(const Card& card) { chosen_card = &card; }
+void plan_for_card(const Card& card) { chosen_card = &card; }
 bool plans_for_a_card() { return chosen_card != nullptr; }
 
 cudnnStatus_t described_card::set_attribute(cudnnBackendDescriptor_t descriptor,
@@ -89,6 +89,7 @@ cudnnStatus_t described_card::set_attribute(cudnnBackendDescriptor_t descriptor,
   if (name == CUDNN_ATTR_EXECUTION_PLAN_HANDLE) return set_card_as(CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP);
   if (name == CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH)
     must_succeed(set_card_as(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP));
+  if (name == CUDNN_ATTR_ENGINE_OPERATION_GRAPH) must_succeed(set_card_as(CUDNN_ATTR_ENGINE_DEVICEPROP));
   if (name == CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG) {
     immortal<TensorCorePlans>()[descriptor] =
         uses_tensor_cores(*static_cast<const cudnnBackendDescriptor_t*>(elements));

@@ -24,7 +24,7 @@ struct Card {
 /// From now on the real cuDNN ranks the engines and makes the plans, for `card`, and none of the emulator's
 /// own rules apply to it. Running such a plan only counts it, so this is for a dry run on one thread.
 /// `card` must last as long as the process.
-void plan_convolutions_for(const Card& card);
+void plan_for_card(const Card& card);
 
 // For cudnn.cc.
 

@@ -14,7 +14,9 @@ struct Counters {
   int64_t convolutions = 0;
   int64_t tensor_core_convolutions = 0;
   int64_t last_convolution_engine = -1;
-  int64_t split_gemms = 0;  ///< Products that split k.
+  int64_t attentions = 0;        ///< Runs of cuDNN's attention, forward or backward.
+  int64_t attention_graphs = 0;  ///< Those that were compiled for them.
+  int64_t split_gemms = 0;       ///< Products that split k.
   int64_t events_created = 0;
   int64_t events_destroyed = 0;
   int64_t device_mallocs = 0;
@@ -49,6 +51,12 @@ void synchronize();
 /// What a caller reads with cudnnBackendGetAttribute on its way to a plan.
 enum class CudnnQuery { kNone, kConfigCount, kConfigs, kEngine, kNotes, kWorkspace };
 
+enum class AttentionDefect {
+  kNone,
+  kNanFromLowScores,  ///< dq is NaN for each query whose log-sum-exp is below -88.7.
+  kIgnoresTheMask,
+};
+
 /// Failures that real machines have and that a test can ask for.
 struct Faults {
   bool no_driver = false;
@@ -82,6 +90,12 @@ struct Faults {
   int cudnn_running_status = 0;
   /// Bytes added to the workspace of the plans that are made meanwhile.
   int64_t extra_convolution_workspace = 0;
+  /// As in a build without its headers.
+  bool no_cudnn_frontend = false;
+  bool no_attention_engine = false;
+  /// The next so many runs of an attention graph are declined.
+  int declined_attentions = 0;
+  AttentionDefect attention_defect = AttentionDefect::kNone;
   /// With fewer bytes free on the device, making a handle, planning and running fail to allocate.
   int64_t cublaslt_needs_bytes = 0;
   int64_t cudnn_needs_bytes = 0;

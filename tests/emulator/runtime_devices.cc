@@ -104,6 +104,17 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) 
   });
 }
 
+// cudnn-frontend reads only the architecture.
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+  return runtime_call(__func__, [&] {
+    require_device(device);
+    *properties = {};
+    properties->major = value_of(cudaDevAttrComputeCapabilityMajor);
+    properties->minor = value_of(cudaDevAttrComputeCapabilityMinor);
+    return cudaSuccess;
+  });
+}
+
 cudaError_t cudaGetLastError() {
   const cudaError_t error = runtime_call(__func__, [] { return last_error; });
   last_error = cudaSuccess;

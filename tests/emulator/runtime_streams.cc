@@ -111,6 +111,9 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* handle, unsigned flags) {
   });
 }
 
+// cudnn-frontend needs it to link.
+cudaError_t cudaEventCreate(cudaEvent_t* event) { return cudaEventCreateWithFlags(event, cudaEventDefault); }
+
 cudaError_t cudaEventDestroy(cudaEvent_t handle) {
   return runtime_call(__func__, [&] {
     require_event(handle);
