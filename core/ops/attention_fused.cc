@@ -2,10 +2,10 @@
 
 #include <lockstep/core/creation.h>
 #include <lockstep/core/ops/attention_fused.h>
+#include <lockstep/core/ops/attention_vendor.h>
 #include <lockstep/core/tensor/layout.h>
 #include <lockstep/core/tensor/map.h>
 #include <lockstep/kernels/calls/fused_attention.h>
-#include <lockstep/kernels/runtime/dispatch.h>
 
 namespace lockstep::detail {
 namespace {
@@ -72,9 +72,7 @@ std::optional<FusedAttended> attend_fused(const AttentionProblem& problem, bool 
     const bool keeps_wide = q.device().is_cpu() && q.dtype() != wide;
     results.kept_out = keeps_wide ? allocate(problem.op, problem.out_shape(), wide, q.device()) : results.out;
   }
-  const kernels::FusedAttention call = fused_call(problem, results);
-  if (!call.runs_on(q.device())) return {};
-  kernels::dispatch(problem.op, q.device(), call);
+  if (!try_dispatch(problem.op, q.device(), fused_call(problem, results))) return {};
   return results;
 }
 
@@ -106,8 +104,7 @@ std::optional<AttentionGradients> fused_attention_gradients(const AttentionProbl
     // What is added to all of a query's scores alike does not change its weights.
     if (addend.size(3) > 1) call.daddends[i] = broadcast_head_array(gradients.addends[i]);
   }
-  if (!call.runs_on(g.device())) return {};
-  kernels::dispatch(problem.op, g.device(), call);
+  if (!try_dispatch(problem.op, g.device(), call)) return {};
   return gradients;
 }
 

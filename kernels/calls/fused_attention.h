@@ -6,6 +6,7 @@
 #include <array>
 
 #include <lockstep/kernels/calls/dropout.h>
+#include <lockstep/kernels/error.h>
 #include <lockstep/kernels/runtime/config.h>
 
 namespace lockstep::kernels {
@@ -15,6 +16,18 @@ struct HeadArray {
   void* data = nullptr;
   DType dtype = DType::F32;
   std::array<int64_t, 4> strides = {};
+};
+
+/// The vendor's library was offered a call, and does not run it. Its results may be partly written.
+class AttentionDeclined : public Error {
+ public:
+  AttentionDeclined(const char* fallback, const std::string& reason) : Error(reason), fallback_(fallback) {}
+
+  /// The string literal for `note_fallback`.
+  const char* fallback() const { return fallback_; }
+
+ private:
+  const char* fallback_;
 };
 
 /// out = dropout(softmax(q k' * scale + addends)) v, over the keys that the masks allow. A query with no such
@@ -46,9 +59,10 @@ struct FusedAttention {
   /// nearly equal numbers, one of which comes from there.
   void* wide_out = nullptr;
 
-  /// Whether `device` runs this call, and with `statistics` also its gradient for a `dout` laid out as `out`.
-  /// It looks at the arrays' alignment, but not at their values.
+  /// Whether `device` is offered this call. It looks at the arrays' alignment, but not at their values.
   bool runs_on(Device device) const;
+  /// Whether a vendor's library runs it there. Then it and its gradient may still throw `AttentionDeclined`.
+  static bool is_vendors(Device device) { return device.is_cuda(); }
 
   void on_cpu() const;
   void on_cuda(cuda::Stream& stream) const;
