@@ -1,5 +1,6 @@
-// The real cuDNN plans our convolutions for cards that are only described to it. That shows that it accepts
-// our graphs and has an engine that passes our filter. It shows nothing about results, since no plan runs.
+// The real cuDNN plans our convolutions and attention for cards that are only described to it. That shows
+// that it accepts our graphs and has an engine that passes our filter. It shows nothing about results, since
+// no plan runs.
 #include <random>
 
 #include <gtest/gtest.h>
@@ -31,7 +32,7 @@ class RealCudnn : public testing::TestWithParam<int> {
  protected:
   RealCudnn() {
     emulator::set_mode(emulator::Mode::kDry);
-    emulator::plan_convolutions_for(kCards[GetParam()]);
+    emulator::plan_for_card(kCards[GetParam()]);
   }
   ~RealCudnn() override { empty_cache(gpu_); }
 
@@ -111,6 +112,51 @@ TEST_P(RealCudnn, PlansSeededRandomConvolutions) {
     });
     EXPECT_EQ(planned.convolutions, 3);
   }
+}
+
+TEST_P(RealCudnn, HasEnginesForAttention) {
+  if (!LOCKSTEP_WITH_CUDNN_FRONTEND) GTEST_SKIP() << "this build has no cudnn-frontend";
+  struct Case {
+    DType dtype;
+    int64_t batch, heads, kv_heads, queries, keys, width;
+    AttentionOptions options;
+    int64_t backward_slices;
+  };
+  for (const Case& c :
+       {Case{DType::BF16, 16, 12, 12, 1024, 1024, 64, {.is_causal = true}, 1},
+        Case{DType::BF16, 1, 12, 12, 4096, 4096, 64, {.is_causal = true}, 4},
+        Case{DType::BF16, 2, 32, 8, 8192, 8192, 128, {.is_causal = true, .enable_gqa = true}, 16},
+        Case{DType::F16, 64, 12, 12, 197, 197, 64, {}, 1},
+        Case{DType::F16, 3, 4, 1, 70, 300, 40, {.enable_gqa = true, .causal_lower_right = true}, 1}}) {
+    SCOPED_TRACE(testing::Message() << c.queries << " queries");
+    // The three are parts of one projection.
+    const Tensor x =
+        empty({c.batch, c.keys, c.heads + 2 * c.kv_heads, c.width}, {.dtype = c.dtype, .device = gpu_})
+            .requires_grad_();
+    const auto attend = [&] {
+      const Tensor heads = x.transpose(1, 2);
+      return scaled_dot_product_attention(heads.slice(1, 0, c.heads).slice(2, 0, c.queries),
+                                          heads.slice(1, c.heads, c.heads + c.kv_heads),
+                                          heads.slice(1, c.heads + c.kv_heads), c.options);
+    };
+    const auto train_and_infer = [&] {
+      attend().sum().backward();
+      const NoGrad no_grad;
+      attend();
+    };
+    EXPECT_EQ(bench::count_fallbacks(train_and_infer), 0);
+    const int64_t before = emulator::counters().attentions;
+    attend().sum().backward();
+    EXPECT_EQ(emulator::counters().attentions - before, 1 + c.backward_slices);
+  }
+}
+
+// This shows that the test above can fail.
+TEST_P(RealCudnn, DeclinesTheGradientOfWideHeadsExceptOnAnH100) {
+  if (!LOCKSTEP_WITH_CUDNN_FRONTEND) GTEST_SKIP() << "this build has no cudnn-frontend";
+  const Tensor x = empty({2, 2, 128, 256}, {.dtype = DType::BF16, .device = gpu_}).requires_grad_();
+  EXPECT_EQ(bench::count_fallbacks([&] { scaled_dot_product_attention(x, x, x).sum().backward(); }),
+            kCards[GetParam()].architecture == 90 ? 0 : 1);
 }
 
 INSTANTIATE_TEST_SUITE_P(Cards, RealCudnn, testing::Range<int>(0, kCards.size()),
