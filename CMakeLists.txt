@@ -3,6 +3,7 @@ project(lockstep VERSION 0.1.0 LANGUAGES CXX)
 
 option(LOCKSTEP_WERROR "Treat compiler warnings as errors" OFF)
 option(LOCKSTEP_TESTS "Build the samples, the benchmarks and the tests" ${PROJECT_IS_TOP_LEVEL})
+option(LOCKSTEP_ONEDNN "Let programs use oneDNN for CPU products, if they find it when they run" ON)
 option(LOCKSTEP_EMULATOR "Build the tests' CUDA emulator, which needs Boost" ON)
 
 if(NOT PROJECT_IS_TOP_LEVEL)

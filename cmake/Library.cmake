@@ -20,7 +20,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
 endif()
 set(LOCKSTEP_CPU "${baseline}" CACHE STRING "The -march of the CPU backend, such as x86-64-v3, x86-64-v4 or native")
 
-file(GLOB cpu_sources CONFIGURE_DEPENDS kernels/cpu/*.cc)
+file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS kernels/cpu/*.cc)
 add_library(lockstep_cpu OBJECT ${cpu_sources})
 target_link_libraries(lockstep_cpu PRIVATE lockstep_headers Eigen3::Eigen OpenMP::OpenMP_CXX)
 # Nothing reads errno or floating-point traps, and loops vectorise only if they need not be kept exact.
@@ -32,6 +32,9 @@ endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   set_source_files_properties(kernels/cpu/multiply.cc PROPERTIES COMPILE_OPTIONS -mtune=haswell)
 endif()
+# oneDNN is opened at run time, so the build does not look for it.
+set_source_files_properties(kernels/cpu/onednn/library.cc PROPERTIES
+                            COMPILE_DEFINITIONS LOCKSTEP_WITH_ONEDNN=$<BOOL:${LOCKSTEP_ONEDNN}>)
 
 set(host_sources)
 foreach(folder IN LISTS LOCKSTEP_FOLDERS)
@@ -49,7 +52,7 @@ target_compile_options(lockstep_host PRIVATE $<$<CONFIG:Release,>:-O2>)
 function(lockstep_add_library name)
   add_library(${name} STATIC $<TARGET_OBJECTS:lockstep_host> $<TARGET_OBJECTS:lockstep_cpu>)
   target_link_libraries(${name} PUBLIC $<BUILD_INTERFACE:lockstep_headers>
-                        PRIVATE OpenMP::OpenMP_CXX Threads::Threads ZLIB::ZLIB gloo ${yaml_cpp})
+                        PRIVATE OpenMP::OpenMP_CXX Threads::Threads ZLIB::ZLIB gloo ${yaml_cpp} ${CMAKE_DL_LIBS})
   target_compile_features(${name} INTERFACE cxx_std_20)
   if(LOCKSTEP_WITH_CUDA)
     target_sources(${name} PRIVATE $<TARGET_OBJECTS:lockstep_cuda_host>)
