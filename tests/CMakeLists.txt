@@ -33,6 +33,16 @@ add_test(NAME cpu COMMAND lockstep_tests --device=cpu)
 add_test(NAME gpu COMMAND lockstep_tests --device=cuda)
 set_tests_properties(gpu PROPERTIES SKIP_RETURN_CODE 77)
 
+# In `cpu`, which library computes a product depends on the machine. These run the products' tests on each.
+set(product_tests --device=cpu --gtest_filter=Matmul.*:Linear.*:*Attention*)
+add_test(NAME eigen COMMAND lockstep_tests ${product_tests})
+set_tests_properties(eigen PROPERTIES ENVIRONMENT LOCKSTEP_ONEDNN=never)
+find_library(ONEDNN_LIBRARY NAMES libdnnl.so.3 libdnnl.so.2)
+if(LOCKSTEP_ONEDNN AND ONEDNN_LIBRARY)
+  add_test(NAME onednn COMMAND lockstep_tests ${product_tests})
+  set_tests_properties(onednn PROPERTIES ENVIRONMENT LOCKSTEP_ONEDNN=always)
+endif()
+
 if(LOCKSTEP_WITH_CUDA AND LOCKSTEP_EMULATOR)
   add_subdirectory(emulator)
   add_library(lockstep_emulated_test_objects OBJECT ${emulated_test_sources})

@@ -4,6 +4,7 @@
 #include <lockstep/kernels/calls/gemm.h>
 #include <lockstep/kernels/cpu/convert.h>
 #include <lockstep/kernels/cpu/multiply.h>
+#include <lockstep/kernels/cpu/onednn/matmul.h>
 #include <lockstep/kernels/cpu/parallel.h>
 
 namespace lockstep::kernels {
@@ -73,7 +74,10 @@ void compute_tile(const Gemm& call, const Part& tile, Scratch& scratch) {
     if (bias != nullptr) std::transform(line, line + tile.n, bias, line, std::plus<>());
   }
   const int64_t step = call.dtype != kComputeDType<T> ? kWidenedDepth : call.k;
-  for (int64_t done = 0; done < call.k; done += step) {
+  const bool by_onednn = call.groups == 1 && call.dtype == DType::BF16 &&
+                         onednn::try_multiply_add(onednn::tile_of(call, tile.batch, tile.row, tile.column,
+                                                                  tile.m, tile.n, sums, stride));
+  for (int64_t done = 0; !by_onednn && done < call.k; done += step) {
     const int64_t depth = std::min(step, call.k - done);
     multiply_add(tile.m, tile.n, depth, static_cast<T>(call.alpha),
                  block_of<T>(call.a, call.dtype, tile, tile.row, done, tile.m, depth, scratch.a),

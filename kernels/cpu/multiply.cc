@@ -1,6 +1,7 @@
 // The only file that includes Eigen, which is slow to compile.
 
 #include <lockstep/kernels/cpu/multiply.h>
+#include <lockstep/kernels/cpu/onednn/matmul.h>
 #include <lockstep/kernels/math/element.h>
 #include <lockstep/kernels/runtime/runtime.h>
 
@@ -70,6 +71,17 @@ void multiply_vector(int64_t rows, int64_t k, T alpha, Factor<T> matrix, const T
 template <class T>
 void multiply_add(int64_t m, int64_t n, int64_t k, T alpha, Factor<T> a, Factor<T> b, T* out,
                   int64_t out_row_stride) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (onednn::try_multiply_add({.m = m,
+                                  .n = n,
+                                  .k = k,
+                                  .alpha = alpha,
+                                  .a = {a.data, a.row_stride, a.transposed},
+                                  .b = {b.data, b.row_stride, b.transposed},
+                                  .out = out,
+                                  .out_row_stride = out_row_stride}))
+      return;
+  }
   if (n == 1)
     return multiply_vector(m, k, alpha, a, b.data, b.transposed ? 1 : b.row_stride, out, out_row_stride);
   if (m == 1) {
