@@ -74,7 +74,7 @@ void compute_tile(const Gemm& call, const Part& tile, Scratch& scratch) {
     if (bias != nullptr) std::transform(line, line + tile.n, bias, line, std::plus<>());
   }
   const int64_t step = call.dtype != kComputeDType<T> ? kWidenedDepth : call.k;
-  const bool by_onednn = call.groups == 1 && call.dtype == DType::BF16 &&
+  const bool by_onednn = call.dtype == DType::BF16 &&
                          onednn::try_multiply_add(onednn::tile_of(call, tile.batch, tile.row, tile.column,
                                                                   tile.m, tile.n, sums, stride));
   for (int64_t done = 0; !by_onednn && done < call.k; done += step) {
