@@ -11,6 +11,7 @@
 #include <lockstep/core/ops/autocast.h>
 #include <lockstep/core/ops/random.h>
 #include <lockstep/core/tensor/checks.h>
+#include <lockstep/core/tensor/snapshot.h>
 
 namespace lockstep {
 
@@ -143,8 +144,8 @@ Tensor attend_in_linear_memory(AttentionProblem problem) {
   const auto& [first, second] = problem.addends;
   return record(
       problem.op, result.out, {problem.q, problem.k, problem.v, first, second},
-      {problem.q, problem.k, problem.v, first, second, problem.allowed, problem.draw, result.statistics,
-       result.kept_out},
+      {problem.q, problem.k, problem.v, snapshot_of(first), snapshot_of(second), snapshot_of(problem.allowed),
+       problem.draw, result.statistics, result.kept_out},
       [settings = AttentionSettings(problem)](GradContext& ctx) { attention_backward(ctx, settings); });
 }
 

@@ -3,6 +3,7 @@
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/map.h>
 #include <lockstep/core/tensor/op_observer.h>
+#include <lockstep/core/tensor/snapshot.h>
 
 namespace lockstep {
 
@@ -69,6 +70,7 @@ void detail::begin_write(const char* op, const Tensor& destination, Operands sou
   }
   check_writable(op, destination);
   if (current_observer != nullptr) current_observer->check_write(op, destination);
+  preserve_snapshots(op, destination);
   ++version(destination);
 }
 

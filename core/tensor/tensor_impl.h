@@ -29,7 +29,8 @@ struct Storage {
   bool read_only = false;    ///< a computed copy of a gradient, where a write would silently be lost
   uint32_t relocations = 0;  ///< how often `relocate` has left it behind
   uint64_t epoch = storage_epoch.load(std::memory_order_relaxed);
-  std::shared_ptr<const NarrowCopy> narrow_copy = {};  ///< see narrow_copy.h
+  std::shared_ptr<const NarrowCopy> narrow_copy = {};     ///< see narrow_copy.h
+  std::vector<std::weak_ptr<TensorImpl>> snapshots = {};  ///< see snapshot.h
 };
 
 struct TensorImpl {
