@@ -2,7 +2,6 @@
 #include <lockstep/core/autograd/leaf.h>
 #include <lockstep/core/autograd/replay_hooks.h>
 #include <lockstep/core/tensor/checks.h>
-#include <lockstep/core/tensor/layout.h>
 #include <lockstep/core/tensor/map.h>
 
 namespace lockstep {
@@ -99,7 +98,7 @@ Tensor custom_op(const std::string& name, const std::vector<Tensor>& inputs,
   const int count = static_cast<int>(inputs.size());
   attach(owned_name->c_str(), output, operands, saved,
          [owned_name, count, backward = std::move(backward)](GradContext& ctx) {
-           BackwardContext context{.grad_output = has_gaps(ctx.grad()) ? ctx.grad().contiguous() : ctx.grad(),
+           BackwardContext context{.grad_output = ctx.grad().contiguous(),
                                    .output = ctx.saved(count),
                                    .loss_scale = ctx.loss_scale()};
            for (int i = 0; i < count; ++i) {

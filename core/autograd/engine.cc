@@ -19,7 +19,6 @@
 #include <lockstep/core/creation.h>
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/tensor/checks.h>
-#include <lockstep/core/tensor/layout.h>
 #include <lockstep/core/tensor/op_observer.h>
 #include <lockstep/kernels/math/element.h>
 
@@ -249,7 +248,7 @@ std::vector<Tensor> run_grad(const Tensor& root, const std::vector<Tensor>& inpu
     const Node& node = *inputs[i].impl().node;
     if (!pass.reaches(node)) continue;
     Tensor result = pass.gradient_of(node).defined() ? pass.gradient_of(node) : zeros_like(inputs[i]);
-    if (has_gaps(result)) result = result.contiguous();  // so that `view` works, whatever a kernel preferred
+    result = result.contiguous();  // so that `view` works, whatever a kernel preferred
     if (factor.defined())
       result = result.to(kernels::compute_dtype(result.dtype())) / factor.to(result.device());
     if (!options.create_graph) {

@@ -26,12 +26,6 @@ Tensor allocate_in_order_of(const char* op, const Tensor& like, const Shape& sha
   return result;
 }
 
-bool has_gaps(const Tensor& x) {
-  int64_t span = 1;
-  for (int d = 0; d < x.dim(); ++d) span += (x.size(d) - 1) * x.strides()[d];
-  return x.numel() > 0 && span > x.numel();
-}
-
 Tensor joined_view(std::span<const Tensor> parts, int dim) {
   const Tensor& first = parts.front();
   Shape shape = first.shape();

@@ -13,9 +13,6 @@ namespace lockstep::detail {
 /// last one stays innermost. `shape` has the rank of `like`.
 Tensor allocate_in_order_of(const char* op, const Tensor& like, const Shape& shape, DType dtype);
 
-/// Whether there is memory between its elements that is not its own, as in a slice or between padded rows.
-bool has_gaps(const Tensor& x);
-
 /// What `cat` would give, if the parts already lie side by side in one storage. Otherwise undefined.
 Tensor joined_view(std::span<const Tensor> parts, int dim);
 

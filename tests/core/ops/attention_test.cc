@@ -303,6 +303,24 @@ TEST(Attention, PackedProjectionsGetTheirGradientInOnePiece) {
   }
 }
 
+TEST(Attention, AMaskMayBeRefilledBeforeTheBackward) {
+  const Tensor x = sample({2, 2, 5, 4}).requires_grad_();
+  for (In mask : {mostly_true({5, 5}), sample({2, 1, 5, 5})}) {
+    const AttentionOptions options{.attn_mask = mask, .bias = sample({5, 5})};
+    const Tensor expected = grad(plain_attention(x, x, x, options).sum(), x);
+    const Tensor loss = attention(x, x, x, options).sum();
+    mask.zero_();
+    options.bias[0].add_(counting(5));
+    EXPECT_TRUE(matches(grad(loss, x), expected)) << mask.dtype();
+  }
+}
+
+TEST(Attention, TheGradientOfPermutedHeadsCanBeViewed) {
+  const Tensor packed = sample({2, 6, 6, 4}).transpose(1, 2).detach().requires_grad_();
+  const Tensors parts = packed.chunk(3, 1);
+  EXPECT_TRUE(grad(attention(parts[0], parts[1], parts[2]).sum(), packed).is_contiguous());
+}
+
 TEST(Attention, MismatchedArgumentsAreRefused) {
   const Tensor q = sample({2, 3, 4});
   const Tensor k = sample({2, 5, 4});
