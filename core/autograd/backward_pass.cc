@@ -196,7 +196,9 @@ void BackwardPass::deliver(Task& task, const Tensor& gradient, const LeafSink& s
   }
   const DType dtype = ++task.contributions < task.uses ? kernels::compute_dtype(node.dtype) : node.dtype;
   if (!task.gradient.defined()) {
-    task.gradient = summed.dtype() == node.dtype ? summed : narrow_copy_of(summed, dtype);
+    if (summed.dtype() == node.dtype) task.gradient = summed;
+    // Such a copy is not recorded, so a higher derivative would stop at it.
+    if (!task.gradient.defined() && !thread_modes.grad) task.gradient = narrow_copy_of(summed, dtype);
     if (!task.gradient.defined()) task.gradient = summed.to(dtype);
   } else if (thread_modes.grad) {
     task.gradient = (task.gradient.to(promote(dtype, task.gradient.dtype())) + summed).to(dtype);

@@ -5,6 +5,7 @@
 
 #include <lockstep/core/ops/attention_self_check.h>
 #include <lockstep/core/ops/attention_vendor.h>
+#include <lockstep/core/tensor/op_observer.h>
 #include <lockstep/kernels/runtime/capture.h>
 #include <lockstep/kernels/runtime/dispatch.h>
 #include <lockstep/kernels/runtime/fallback.h>
@@ -99,6 +100,8 @@ bool try_vendor(const char* op, Device device, const Call& call) {
     tried_attention().note(key, refusal);
     return fall_back(refusal.fallback(), refusal.what());
   } catch (const OutOfMemoryError&) {
+    // A checkpoint's two runs have to take the same path, and memory may be short in only one of them.
+    if (std::is_same_v<Call, FusedAttention> && current_observer != nullptr) throw;
     // Blocks are smaller, and may still fit. This says nothing about the plan, so it is not remembered.
     return fall_back("cuDNN has no memory for an attention, so it runs in blocks", "");
   }

@@ -2,12 +2,14 @@
 // time, and each piece is overwritten by its gradient and multiplied out at once.
 //
 // That needs the losses' own gradients. For a sum they are all equal, so the forward does the whole work and
-// the backward only scales it. For separate losses the backward makes the logits again.
+// the backward only scales it. For separate losses the backward makes the logits again. So it does in f16
+// with class weights, which may be of any size: there, only the loss scale keeps the gradient within range.
 
 #include <algorithm>
 
 #include <lockstep/core/autograd/sum.h>
 #include <lockstep/core/elementwise.h>
+#include <lockstep/core/ops/autocast.h>
 #include <lockstep/core/ops/cross_entropy.h>
 #include <lockstep/core/ops/matmul.h>
 #include <lockstep/kernels/runtime/dispatch.h>
@@ -96,12 +98,12 @@ HeadGradients plain_head_gradients(const HeadAndLoss& head, const Tensor& dlosse
           dlogits};
 }
 
-/// `autocast` is the forward's.
+/// `autocast` is the forward's. With `is_ready`, that has saved the gradients of the losses' sum.
 void linear_loss_backward(GradContext& ctx, const CrossEntropySettings& settings, DType autocast,
-                          bool summed) {
+                          bool is_ready) {
   enum { kHeadInput, kHeadWeight, kHeadBias, kTargets, kClassWeights, kFirstGradient };
   HeadGradients gradients;
-  if (summed && !thread_modes.grad) {
+  if (is_ready && !thread_modes.grad) {
     const Tensor factor = ctx.grad() / kLift;
     for (const int i : {0, 1, 2}) {
       if (ctx.needs(i)) ctx.give(i, ctx.saved(kFirstGradient + i) * factor);
@@ -117,7 +119,8 @@ void linear_loss_backward(GradContext& ctx, const CrossEntropySettings& settings
   if (thread_modes.grad) {
     gradients = plain_head_gradients(head, ctx.grad());
   } else {
-    run_in_pieces(head, {ctx.needs(0), ctx.needs(1), ctx.needs(2)}, ctx.grad().contiguous(), 1, gradients);
+    const Tensor dlosses = ctx.grad().expand(head.layer.input.size(0)).contiguous();
+    run_in_pieces(head, {ctx.needs(0), ctx.needs(1), ctx.needs(2)}, dlosses, 1, gradients);
   }
   for (const int i : {0, 1, 2}) ctx.give(i, gradients[i]);
 }
@@ -128,8 +131,9 @@ void linear_loss_backward(GradContext& ctx, const CrossEntropySettings& settings
 ItemLosses linear_item_cross_entropy(const Tensor& input, const Tensor& linear_weight, const Tensor& bias,
                                      const Tensor& target, const Tensor& weight,
                                      const CrossEntropySettings& settings, bool summed) {
+  const bool is_ready = summed && !(weight.defined() && autocast_narrowed(input.dtype()) == DType::F16);
   const auto is_due = [&](const Tensor& x) {
-    return summed && thread_modes.grad && x.defined() && x.requires_grad();
+    return is_ready && thread_modes.grad && x.defined() && x.requires_grad();
   };
   const std::array needed{is_due(input), is_due(linear_weight), is_due(bias)};
   HeadGradients gradients;
@@ -143,8 +147,8 @@ ItemLosses linear_item_cross_entropy(const Tensor& input, const Tensor& linear_w
   }
   record(kLinearLoss, items.losses, {input, linear_weight, bias},
          {input, linear_weight, bias, target, weight, gradients[0], gradients[1], gradients[2]},
-         [settings, summed, autocast = thread_modes.autocast](GradContext& ctx) {
-           linear_loss_backward(ctx, settings, autocast, summed);
+         [settings, is_ready, autocast = thread_modes.autocast](GradContext& ctx) {
+           linear_loss_backward(ctx, settings, autocast, is_ready);
          });
   return items;
 }

@@ -21,6 +21,7 @@ uint64_t observed_run() { return current_observer != nullptr ? current_observer-
 void attach_narrow_copy(const Tensor& x, const Tensor& copy) {
   x.impl().storage->narrow_copy =
       std::make_shared<NarrowCopy>(NarrowCopy{copy, version(x), observed_run(), step_in_capture});
+  if (current_observer != nullptr) current_observer->with_narrow_copies.push_back(x.impl().storage);
 }
 
 Tensor narrow_copy_of(const Tensor& x, DType dtype) {

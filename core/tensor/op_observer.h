@@ -24,9 +24,15 @@ class OpObserver {
   virtual std::shared_ptr<GeneratorImpl> generator_for(const std::shared_ptr<GeneratorImpl>& generator) = 0;
 
   const uint64_t number = ++made_;  ///< different for each, and never 0
+  /// The storages that got a 16-bit copy during its run. Those serve only that run, and are freed with it.
+  std::vector<std::weak_ptr<Storage>> with_narrow_copies;
 
  protected:
-  ~OpObserver() = default;
+  ~OpObserver() {
+    for (const std::weak_ptr<Storage>& each : with_narrow_copies) {
+      if (const std::shared_ptr<Storage> storage = each.lock()) storage->narrow_copy.reset();
+    }
+  }
 
  private:
   static inline std::atomic<uint64_t> made_ = 0;

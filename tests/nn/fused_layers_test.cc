@@ -114,6 +114,14 @@ TEST(RowNorm, AResultThatIsWrittenIsCastAnew) {
   EXPECT_TRUE(equals(linear(y, weight), {5, 5}));
 }
 
+TEST(RowNorm, ACheckpointsResultKeepsNoCopy) {
+  const amp::Autocast autocast(BF16);
+  const Tensor x = sample({64, 64}, F32).requires_grad_();
+  const int64_t before = live_bytes();
+  const Tensor y = checkpoint([](In input) { return layer_norm(input, 64); }, x);
+  EXPECT_EQ(live_bytes() - before, 4 * y.numel());
+}
+
 TEST(LinearGelu, IsALinearLayerAndItsGelu) {
   for (const GeluOptions options : {GeluOptions{}, GeluOptions{GeluApproximation::Tanh}}) {
     const Layer fused = [&](const Tensors& in) { return linear_gelu(in[0], in[1], in[2], options); };
@@ -152,6 +160,20 @@ TEST(LinearCrossEntropy, IsALinearLayerAndItsLossWithEveryOption) {
               << classes;
       }
     }
+  }
+}
+
+TEST(LinearCrossEntropy, TakesClassWeightsOfAnySizeInF16) {
+  const Tensor labels = integers({6}, 0, 5);
+  for (const double size : {1e-9, 1e6}) {
+    const CrossEntropyOptions options{.weight = positive({5}, F32) * size};
+    const Layer fused = [&](const Tensors& in) {
+      return linear_cross_entropy(in[0], in[1], labels, options);
+    };
+    const Layer plain = [&](const Tensors& in) {
+      return cross_entropy(linear(in[0], in[1]), labels, options);
+    };
+    EXPECT_TRUE(agree(fused, plain, {sample({6, 4}), sample({5, 4})}, F16)) << size;
   }
 }
 
@@ -220,8 +242,10 @@ TEST(TallInputs, TheirColumnsAreSummedInSeveralParts) {
   }
   const Layer fused = [](const Tensors& in) { return linear_gelu(in[0], in[1], in[2]); };
   const Layer plain = [](const Tensors& in) { return gelu(linear(in[0], in[1], in[2])); };
-  for (const auto& [rows, width, precision] : {std::tuple{1100, 33, F64}, {1100, 33, F32}, {1100, 128, F32}, {1100, 256, BF16}})
-    EXPECT_TRUE(agree(fused, plain, {sample({rows, 1}), sample({width, 1}), sample({width})}, precision)) << width;
+  for (const auto& [rows, width, precision] :
+       {std::tuple{1100, 33, F64}, {1100, 33, F32}, {1100, 128, F32}, {1100, 256, BF16}})
+    EXPECT_TRUE(agree(fused, plain, {sample({rows, 1}), sample({width, 1}), sample({width})}, precision))
+        << width;
   const Layer norm = [](const Tensors& in) { return layer_norm(in[0], 512, in[1], in[1]); };
   EXPECT_TRUE(agree(norm, norm, {sample({520, 512}), sample({512})}, F32));
 }
