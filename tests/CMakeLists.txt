@@ -21,7 +21,8 @@ target_link_libraries(lockstep_test_objects
 if(TARGET GTest::gmock)
   target_link_libraries(lockstep_test_objects PUBLIC GTest::gmock)
 endif()
-target_include_directories(lockstep_test_objects PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/samples)
+target_include_directories(lockstep_test_objects PUBLIC
+                           ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/samples ${PROJECT_SOURCE_DIR}/bench)
 lockstep_unite(lockstep_test_objects)
 target_compile_definitions(lockstep_test_objects PUBLIC LOCKSTEP_TEST_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 # Optimising the tests would take longer than running them.

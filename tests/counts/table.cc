@@ -30,6 +30,10 @@ std::vector<std::optional<double>> json_figures_of(const Count& count) {
           if_counted(static_cast<double>(count.layout_copies()))};
 }
 
+bool is_real_model(const std::string& workload) {
+  return workload.starts_with("gpt2_") || workload.starts_with("resnet") || workload == "long_context";
+}
+
 /// Rounded up to three significant digits.
 double megabytes(int64_t bytes) {
   int64_t unit = 1;
@@ -137,7 +141,8 @@ std::string excesses(const std::vector<Row>& rows, const std::filesystem::path& 
     };
     if (!compare(kColumns, row.figures))
       throw lockstep::Error(page.string() + " has no row of counts for " + row.workload);
-    compare(kJsonKeys, row.json_figures);
+    if (!compare(kJsonKeys, row.json_figures) && is_real_model(row.workload))
+      throw lockstep::Error(page.string() + " has no row of JSON figures for " + row.workload);
   }
   return text.str();
 }

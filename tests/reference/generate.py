@@ -5,6 +5,7 @@ Everything is computed in float64, from inputs that float32 holds exactly.
 
 import argparse
 import json
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn, optim
 from torch.nn import functional
+
+sys.path.append(str(Path(__file__).parents[2] / "bench"))
+from pytorch_gpt2 import Config, Gpt2
 
 Case = dict[str, Tensor]
 MakeOptimizer = Callable[[list[Tensor]], optim.Optimizer]
@@ -262,6 +266,18 @@ def transformer_cases() -> dict[str, Case]:
     }
 
 
+def gpt_case() -> Case:
+    """Keep the file small: the weights come from a formula, and every seventh gradient stands for the rest."""
+    model = Gpt2(Config(vocabulary=11, context=6, layers=2, heads=2, width=16))
+    for name, value in model.state_dict().items():
+        value.copy_(torch.sin(torch.arange(value.numel()).double() ** 2 + len(name)).view_as(value) / 4)
+    ids = torch.randint(11, (2, 7))
+    loss = model(ids[:, :-1], ids[:, 1:])
+    loss.backward()
+    gradients = {f"grad.{name}": p.grad.flatten()[::7] for name, p in model.named_parameters()}
+    return {"ids": ids, "loss": loss} | gradients
+
+
 def encode(tensor: Tensor) -> str:
     values = tensor.flatten().tolist()
     if tensor.is_floating_point():
@@ -288,7 +304,8 @@ def main() -> None:
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
     cases = layer_cases() | loss_cases() | optimizer_cases()
-    arguments.out.write_text(render(cases | {"training": training_case()} | transformer_cases()))
+    cases |= {"training": training_case()} | transformer_cases() | {"gpt": gpt_case()}
+    arguments.out.write_text(render(cases))
 
 
 if __name__ == "__main__":
