@@ -45,10 +45,14 @@ struct Block : nn::Module {
   nn::Linear& down = child("down", nn::Linear(4 * width, width));
 };
 
+inline nn::ModuleList<Block> make_blocks(const Config& config) {
+  nn::ModuleList<Block> blocks;
+  for (int64_t i = 0; i < config.layers; ++i) blocks.append(Block(config));
+  return blocks;
+}
+
 struct Model : nn::Module {
-  explicit Model(const Config& settings) : config(settings) {
-    for (int64_t i = 0; i < config.layers; ++i) blocks.append(Block(config));
-  }
+  explicit Model(const Config& settings) : config(settings) {}
 
   /// `ids` and `targets` are [batch, length]. The head is tied to the tokens' embedding.
   Tensor loss(const Tensor& ids, const Tensor& targets) {
@@ -77,7 +81,7 @@ struct Model : nn::Module {
   Config config;
   nn::Embedding& tokens = child("tokens", nn::Embedding(config.vocabulary, config.width));
   nn::Embedding& positions = child("positions", nn::Embedding(config.context, config.width));
-  nn::ModuleList<Block>& blocks = child("blocks", nn::ModuleList<Block>());
+  nn::ModuleList<Block>& blocks = child("blocks", make_blocks(config));
   nn::LayerNorm& norm = child("norm", nn::LayerNorm(config.width));
 };
 

@@ -12,6 +12,7 @@
 #include <lockstep/core/ops/autocast.h>
 #include <lockstep/core/ops/cross_entropy.h>
 #include <lockstep/core/ops/matmul.h>
+#include <lockstep/core/tensor/map.h>
 #include <lockstep/kernels/runtime/dispatch.h>
 
 namespace lockstep::detail {
@@ -53,6 +54,9 @@ ItemLosses run_in_pieces(const HeadAndLoss& head, const std::array<bool, 3>& nee
   const Tensor room = allocate_padded_logits(kLinearLoss, {step, weight.size(0)}, input.dtype(), device);
   const Tensor statistics = allocate_row_statistics(kLinearLoss, step, input.dtype(), device);
   ItemLosses items{allocate(kLinearLoss, rows, wide, device), allocate(kLinearLoss, rows, wide, device)};
+  // With their padding the rows are contiguous, and are summed for the bias without a copy.
+  const Tensor padded = make_view(room, {step, room.strides()[0]}, room.strides());
+  if (needed[2]) copy_into(padded.slice(1, room.size(1)), 0, kLinearLoss);
   if (needed[0]) gradients[0] = allocate(kLinearLoss, input.shape(), wide, device);
   if (needed[1]) gradients[1] = allocate(kLinearLoss, weight.shape(), wide, device);
 
@@ -79,9 +83,8 @@ ItemLosses run_in_pieces(const HeadAndLoss& head, const std::array<bool, 3>& nee
     if (needed[1])
       multiply_into(kLinearLoss, gradients[1], {logits, true}, {piece(input)}, {.accumulate = first > 0});
     if (!needed[2]) continue;
-    // With their padding the rows are contiguous, and are summed without a copy.
-    const Tensor padded = make_view(logits, {logits.size(0), room.strides()[0]}, room.strides());
-    const Tensor sums = sum_to(padded, {padded.size(1)}).slice(0, 0, logits.size(1));
+    const Tensor sums =
+        sum_to(padded.slice(0, 0, logits.size(0)), {padded.size(1)}).slice(0, 0, logits.size(1));
     gradients[2] = first == 0 ? sums : gradients[2] + sums;
   }
   kernels::raise_known_fault(device);

@@ -24,7 +24,6 @@ using lockstep::kernels::cuda::Outcome;
 using enum AttentionSpec::Array;
 
 constexpr cudnnStatus_t kMisuse = CUDNN_STATUS_BAD_PARAM;
-constexpr cudnnStatus_t kUnsupported = CUDNN_STATUS_NOT_SUPPORTED;
 
 bool is_backward(const AttentionSpec& spec) { return spec.pass == AttentionSpec::Pass::Backward; }
 
@@ -53,10 +52,12 @@ class EmulatedAttention final : public AttentionGraph {
       require(p.heads % p.kv_heads == 0, kMisuse, "the heads of k do not divide those of q");
       require(p.mask != AttentionSpec::Mask::CausalFromEnd || p.queries <= p.keys, kMisuse,
               "a mask that is aligned to the end needs at least as many keys as queries");
-      require(!state().faults.no_attention_engine && architecture_ >= 80, kUnsupported, "no engine");
+      require(!state().faults.no_attention_engine && architecture_ >= 80, CUDNN_STATUS_NOT_SUPPORTED,
+              "no engine");
       const int64_t widest = is_backward(p) && architecture_ != 90 ? 128 : 256;
-      require(std::max(p.width, p.value_width) <= widest, kUnsupported, "a head is wider than ", widest);
-      require(workspace() <= max_workspace, kUnsupported, "the workspace would be too large");
+      require(std::max(p.width, p.value_width) <= widest, CUDNN_STATUS_NOT_SUPPORTED, "a head is wider than ",
+              widest);
+      require(workspace() <= max_workspace, CUDNN_STATUS_NOT_SUPPORTED, "the workspace would be too large");
       return Outcome();
     });
   }
@@ -89,7 +90,7 @@ class EmulatedAttention final : public AttentionGraph {
       auto work = bind(arrays, scratch);
       if (state().faults.declined_attentions > 0) {
         --state().faults.declined_attentions;
-        refuse(kUnsupported, "declined when it ran");
+        refuse(CUDNN_STATUS_NOT_SUPPORTED, "declined when it ran");
       }
       enqueue(stream, std::move(work));
       ++state().counters.attentions;
