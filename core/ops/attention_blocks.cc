@@ -13,7 +13,12 @@ namespace {
 // A block has as many heads as fit its limit, and at least one head of the keys. So scratch space grows at
 // most linearly with the keys.
 constexpr int64_t kBlockQueries = 256;
-constexpr int64_t kMostBlockScores = 1 << 24;
+
+/// The limit follows the size of q and k, so that a small attention has a small scratch.
+int64_t most_block_scores(const AttentionProblem& problem) {
+  return std::clamp<int64_t>(problem.q.numel() + problem.k.numel(), 1 << 21, 1 << 24);
+}
+
 /// A block's keys are a multiple of this, which keeps the rows of its scores aligned.
 constexpr int64_t kKeyMultiple = 8;
 
@@ -85,7 +90,8 @@ void for_each_block(const AttentionProblem& problem, const Body& body) {
     const int64_t seen =
         kernels::round_up(std::max<int64_t>(query + queries + problem.diagonal, 1), kKeyMultiple);
     const int64_t keys = problem.causal && !has_whole_heads(problem) ? std::min(seen, all[3]) : all[3];
-    const int64_t fitting = std::max<int64_t>(kMostBlockScores / (group * queries * keys), 1) * group;
+    const int64_t fitting =
+        std::max<int64_t>(most_block_scores(problem) / (group * queries * keys), 1) * group;
     const int64_t samples = std::max<int64_t>(fitting / all[1], 1);
     for (int64_t sample = 0; sample < all[0]; sample += samples) {
       for (int64_t head = 0; head < all[1]; head += fitting) {

@@ -84,7 +84,7 @@ std::optional<AttentionGradients> fused_attention_gradients(const AttentionProbl
   const auto is_alike = [&] {
     return broadcast_head_array(g).strides == broadcast_head_array(kept_out).strides;
   };
-  if (g.device().is_cuda()) {
+  if (kernels::FusedAttention::is_vendors(g.device())) {
     if (!is_alike()) {
       dout = allocate_in_order_of(problem.op, kept_out, g.shape(), g.dtype());
       copy_into(dout, g);

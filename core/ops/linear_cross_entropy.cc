@@ -34,8 +34,7 @@ using HeadGradients = std::array<Tensor, 3>;
 
 /// Each piece reads and writes the weight's whole gradient, so it has enough rows to outweigh that.
 int64_t rows_per_piece(int64_t rows, int64_t classes, Device device) {
-  const int64_t least = device.is_cuda() ? std::max<int64_t>(4096, (1 << 26) / classes)
-                                         : std::max<int64_t>(512, (1 << 22) / classes);
+  const int64_t least = kernels::CrossEntropyGrad::rows_for_a_product(classes, device);
   const int64_t pieces = std::max<int64_t>(rows / least, 1);
   return std::min(rows, kernels::round_up(kernels::ceil_div(rows, pieces), 64));
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include <lockstep/kernels/calls/indexing.h>
 #include <lockstep/kernels/math/element.h>
 #include <lockstep/kernels/runtime/runtime.h>
@@ -75,6 +77,12 @@ struct CrossEntropyGrad {
     constexpr int64_t kFewestClasses = 128;
     return device.is_cuda() && classes >= kFewestClasses ? round_up(classes, 16 / element_size(dtype))
                                                          : classes;
+  }
+
+  /// The fewest rows of logits whose products keep `device` busy.
+  static int64_t rows_for_a_product(int64_t classes, Device device) {
+    return device.is_cuda() ? std::max<int64_t>(4096, (1 << 26) / classes)
+                            : std::max<int64_t>(512, (1 << 22) / classes);
   }
 
   void on_cpu() const;

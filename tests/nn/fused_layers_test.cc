@@ -235,7 +235,7 @@ TEST(LinearGradients, AreNotRoundedTo16BitsWithAnyWeightOrLossScale) {
 }
 
 TEST(TallInputs, TheirColumnsAreSummedInSeveralParts) {
-  constexpr int64_t kRows = 8200;
+  constexpr int64_t kRows = 12400;
   for (const DType dtype : {F32, F16, BF16}) {
     const Tensor x = counting({8}).to(dtype).expand({kRows, 8}).contiguous();
     EXPECT_TRUE(equals(x.mean(0), {0, 1, 2, 3, 4, 5, 6, 7})) << dtype;
