@@ -5,6 +5,7 @@
 #include <lockstep/core/capture/captured_step.h>
 #include <lockstep/core/cuda_graph.h>
 #include <lockstep/core/ops/random.h>
+#include <lockstep/core/tensor/memory_format.h>
 #include <lockstep/core/tensor/op_observer.h>
 #include <lockstep/kernels/runtime/trace.h>
 
@@ -21,7 +22,7 @@ struct Signature {
       : modes(thread_modes), generator(current_generator()), fault(kernels::runtime(device).fault()) {
     for (const Tensor& input : inputs) {
       layouts.emplace_back();
-      if (input.defined()) layouts.back().emplace(input.shape(), input.dtype());
+      if (input.defined()) layouts.back().emplace(input.shape(), input.dtype(), format_of(input));
     }
   }
 
@@ -31,7 +32,7 @@ struct Signature {
            generator.lock() == other.generator.lock() && fault == other.fault;
   }
 
-  std::vector<std::optional<std::pair<Shape, DType>>> layouts;
+  std::vector<std::optional<std::tuple<Shape, DType, MemoryFormat>>> layouts;
   Modes modes;
   std::weak_ptr<GeneratorImpl> generator;
   const kernels::Fault* fault;  ///< each thread has its own
@@ -106,7 +107,12 @@ class CudaGraphImpl {
  private:
   /// As a replay will see them, since rounding may depend on the layout.
   Tensors placed(const Tensors& inputs) const {
-    return map_defined(inputs, [&](const Tensor& input) { return input.to(device_).contiguous(); });
+    return map_defined(inputs, [&](const Tensor& input) {
+      const MemoryFormat format = format_of(input);
+      Tensor placed = input.to(device_).to(format).detach();
+      placed.impl().opted_in = format == MemoryFormat::ChannelsLast;
+      return placed;
+    });
   }
 
   /// The results are copies, as a replay's are.

@@ -44,6 +44,12 @@ using HostElement =
 class TensorOrScalar;
 struct BackwardOptions;
 
+/// The order of a tensor's elements in memory. Its shape and its indices are the same in both.
+enum class MemoryFormat {
+  Contiguous,    ///< row-major
+  ChannelsLast,  ///< for [N, C, H, W] alone: stored as [N, H, W, C], in which convolutions are fastest
+};
+
 /// A handle to an n-dimensional array. Copies of the handle share the data and the gradient.
 /// Views, reductions and in-place writes are methods; all other ops are free functions.
 class Tensor {
@@ -70,6 +76,7 @@ class Tensor {
   DType dtype() const;
   Device device() const;
   bool is_contiguous() const;
+  bool is_contiguous(MemoryFormat format) const;
   /// Whether both handles refer to the same tensor.
   bool is_same(const Tensor& other) const { return impl_ == other.impl_; }
 
@@ -103,8 +110,12 @@ class Tensor {
 
   Tensor to(DType dtype) const;
   Tensor to(Device device) const;
+  /// With `ChannelsLast` this opts in: ops on the result keep that format, so `view` may refuse theirs.
+  Tensor to(MemoryFormat format) const;
   Tensor contiguous() const;
-  /// A contiguous copy.
+  /// The same as `to(format)`.
+  Tensor contiguous(MemoryFormat format) const;
+  /// A copy that is contiguous, or channels-last if this tensor is.
   Tensor clone() const;
 
   // Views, which share the data (ops/views.cc).

@@ -10,6 +10,7 @@
 #include <lockstep/core/ops/loading.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/tensor_impl.h>
+#include <lockstep/kernels/runtime/capture.h>
 #include <lockstep/nn/module.h>
 
 std::map<std::string, bool*> lockstep::detail::frozen_flags(nn::Module& module) {
@@ -241,6 +242,19 @@ void Module::to(DType dtype) {
   if (!is_floating_point(dtype)) fail("to: a module's dtype must be floating-point, got ", dtype);
   visit([&](const std::string& /*path*/, const Entry& entry) {
     if (is_floating_point(entry.tensor.dtype())) detail::relocate(entry.tensor, entry.tensor.device(), dtype);
+  });
+}
+
+void Module::to(MemoryFormat format) {
+  kernels::refuse_in_capture("Module::to");
+  visit([&](const std::string& /*path*/, const Entry& entry) {
+    const Tensor& tensor = entry.tensor;
+    const bool opts_in = format == MemoryFormat::ChannelsLast;
+    if (tensor.dim() != 4 || tensor.impl().opted_in == opts_in) return;
+    if (!opts_in && !tensor.is_contiguous())
+      detail::relocate(tensor, tensor.device(), tensor.dtype(), /*to_contiguous=*/true);
+    tensor.impl().opted_in = opts_in;
+    ++tensor.impl().storage->relocations;  // so that a graph which has captured it notices
   });
 }
 

@@ -73,6 +73,9 @@ class Module {
   void to(Device device);
   /// The same for the dtype of those that are floating-point.
   void to(DType dtype);
+  /// With `ChannelsLast`, its convolutions take images in either format and give that one. Weights keep their
+  /// own order, so saves and optimizers are the same in both.
+  void to(MemoryFormat format);
   void zero_grad();
 
  protected:

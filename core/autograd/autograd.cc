@@ -98,8 +98,9 @@ Tensor custom_op(const std::string& name, const std::vector<Tensor>& inputs,
   const int count = static_cast<int>(inputs.size());
   attach(owned_name->c_str(), output, operands, saved,
          [owned_name, count, backward = std::move(backward)](GradContext& ctx) {
-           BackwardContext context{.grad_output = ctx.grad().contiguous(),
-                                   .output = ctx.saved(count),
+           const Tensor result = ctx.saved(count);
+           BackwardContext context{.grad_output = ctx.grad().to(format_of(result)),
+                                   .output = result,
                                    .loss_scale = ctx.loss_scale()};
            for (int i = 0; i < count; ++i) {
              context.inputs.push_back(ctx.saved(i));

@@ -49,14 +49,23 @@ bool keeps_elements(const Node& node) {
   return node.kind == Node::Kind::Op && static_cast<const OpNode&>(node).keeps_elements;
 }
 
+bool takes_addend(const Node& node) {
+  return node.kind == Node::Kind::Op && static_cast<const OpNode&>(node).takes_addend;
+}
+
+Tensor zeros_for(const Node& node, DType dtype) {
+  return laid_out(zeros(node.shape, {.dtype = dtype, .device = node.device}), node.format);
+}
+
 }  // namespace
 
 class BackwardPass::Context final : public GradContext {
  public:
-  Context(BackwardPass& pass, const Task& task, std::span<const Tensor> gradients, const LeafSink& sink)
+  Context(BackwardPass& pass, Task& task, std::span<const Tensor> gradients, const LeafSink& sink)
       : GradContext(*static_cast<OpNode*>(task.node), gradients),
         pass_(pass),
         edges_(&pass.edges_[task.first_edge]),
+        addend_(std::move(task.addend)),
         sink_(sink) {}
 
   bool needs(int input) const override { return edges_[input] >= 0; }
@@ -97,6 +106,8 @@ class BackwardPass::Context final : public GradContext {
     return std::exchange(task.gradient, {});
   }
 
+  Tensor addend() const override { return addend_; }
+
   // A copy, since the scale changes in place. A CPU scalar costs no launch, and joins tensors on any device.
   Tensor loss_scale() const override {
     if (pass_.loss_scale_.defined()) return pass_.loss_scale_.clone().to(grad().device());
@@ -108,6 +119,7 @@ class BackwardPass::Context final : public GradContext {
  private:
   BackwardPass& pass_;
   const int* edges_;
+  Tensor addend_;
   const LeafSink& sink_;
 };
 
@@ -178,7 +190,7 @@ bool BackwardPass::deposit(Task& task, const Tensor& from, const Depositor& writ
   if (sink.add && node.kind == Node::Kind::Leaf)
     return sink.deposit && sink.deposit(static_cast<Leaf&>(node), std::cref(write_in_shape));
   const bool adds = owner->gradient.defined();
-  if (adds && !owner->owns_gradient) return false;
+  if (adds && !(owner->owns_gradient && owner->gradient.is_contiguous())) return false;
   if (!adds) owner->gradient = allocate("backward", node.shape, node.dtype, node.device);
   owner->owns_gradient = true;
   write_in_shape({owner->gradient, adds, 1});
@@ -202,9 +214,13 @@ void BackwardPass::deliver(Task& task, const Tensor& gradient, const LeafSink& s
     if (!task.gradient.defined()) task.gradient = summed.to(dtype);
   } else if (thread_modes.grad) {
     task.gradient = (task.gradient.to(promote(dtype, task.gradient.dtype())) + summed).to(dtype);
+  } else if (takes_addend(node) && task.contributions == task.uses && !task.target && !detecting_anomalies &&
+             task.gradient.dtype() == node.dtype && summed.dtype() == node.dtype) {
+    task.addend = summed;
   } else {
     const bool in_place = task.owns_gradient && task.gradient.dtype() == dtype;
-    const Tensor total = in_place ? task.gradient : allocate("add", node.shape, dtype, node.device);
+    const Tensor total =
+        in_place ? task.gradient : allocate("add", node.shape, dtype, node.device, node.format);
     map_into<formula::Add>("add", total, {task.gradient, summed}, dtype);
     task.gradient = total;
     task.owns_gradient = true;
@@ -214,7 +230,7 @@ void BackwardPass::deliver(Task& task, const Tensor& gradient, const LeafSink& s
 /// The gradient so far, as an array that can be added to in place.
 const Tensor& BackwardPass::own_gradient(Task& task, DType dtype) {
   if (!task.gradient.defined()) {
-    task.gradient = zeros(task.node->shape, {.dtype = dtype, .device = task.node->device});
+    task.gradient = zeros_for(*task.node, dtype);
   } else if (task.gradient.dtype() != dtype) {
     task.gradient = task.gradient.to(dtype);
   } else if (!task.owns_gradient) {
@@ -248,7 +264,7 @@ void BackwardPass::complete(Task& task) {
   const Node& node = *task.node;
   if (!task.view_gradients.empty()) {
     const DType dtype = kernels::compute_dtype(node.dtype);
-    const Tensor whole = zeros(node.shape, {.dtype = dtype, .device = node.device});
+    const Tensor whole = zeros_for(node, dtype);
     std::vector<TensorOrScalar> pieces;
     std::vector<ViewOf> views;
     for (auto& [piece, view_of] : std::exchange(task.view_gradients, {})) {

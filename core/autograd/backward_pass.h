@@ -48,8 +48,9 @@ class BackwardPass {
     int pending_uses = 0;        ///< of those, the ones that have not yet
     int contributions = 0;       ///< to `gradient`, so far
     Tensor gradient = {};  ///< what has flowed into it so far; in f32 while more is to come to a 16-bit node
-    /// It is contiguous and nothing else sees it, so it can be added to in place.
+    /// It has no gaps and nothing else sees it, so it can be added to in place.
     bool owns_gradient = false;
+    Tensor addend = {};  ///< the last contribution, if the node's op is going to add that itself
     std::vector<Tensor> output_gradients = {};  ///< instead, for an op with several results
     std::vector<std::pair<Tensor, ViewOf>> view_gradients =
         {};  ///< under `create_graph`: not in `gradient` yet

@@ -128,6 +128,7 @@ void accumulate(BackwardPass& pass, const Tensor& seed, const BackwardOptions& o
   const std::optional<DepositFactor> factor = deposit_factor(options.weight, weight, loss_scale);
   if (factor) {
     sink.deposit = [&](Leaf& leaf, const Depositor& write) {
+      if (leaf.format != MemoryFormat::Contiguous) return false;
       if (leaf.device != seed.device() && (factor->weight != nullptr || factor->scale != nullptr))
         return false;
       begin();
@@ -248,7 +249,7 @@ std::vector<Tensor> run_grad(const Tensor& root, const std::vector<Tensor>& inpu
     const Node& node = *inputs[i].impl().node;
     if (!pass.reaches(node)) continue;
     Tensor result = pass.gradient_of(node).defined() ? pass.gradient_of(node) : zeros_like(inputs[i]);
-    result = result.contiguous();  // so that `view` works, whatever a kernel preferred
+    result = result.to(node.format);  // so that `view` works, whatever a kernel preferred
     if (factor.defined())
       result = result.to(kernels::compute_dtype(result.dtype())) / factor.to(result.device());
     if (!options.create_graph) {

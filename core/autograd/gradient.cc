@@ -23,7 +23,8 @@ LossScale* Gradient::scale_without_step() const {
 
 const Tensor& Gradient::buffer() {
   if (!values_.defined())
-    values_ = allocate("backward", leaf_.shape, kernels::compute_dtype(leaf_.dtype), leaf_.device);
+    values_ =
+        allocate("backward", leaf_.shape, kernels::compute_dtype(leaf_.dtype), leaf_.device, leaf_.format);
   values_.impl().storage->is_gradient = true;
   return values_;
 }
@@ -74,7 +75,7 @@ void Gradient::move_into(const Tensor& memory) {
 void Gradient::relocate() {
   take_own_share();
   if (is_empty()) return release_buffer();
-  values_ = values_.to(leaf_.device).to(kernels::compute_dtype(leaf_.dtype));
+  values_ = values_.to(leaf_.device).to(kernels::compute_dtype(leaf_.dtype)).to(leaf_.format);
   known_version_ = version(values_);
   if (WeightTotal* total = total_.get().get()) total->sum = total->sum.to(leaf_.device);
   buffer();

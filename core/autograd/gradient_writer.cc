@@ -14,9 +14,11 @@ constexpr const char* kAccumulate = "accumulate_grad";
 
 void GradientWriter::add(Leaf& leaf, const Tensor& gradient) {
   const Tensor& grad = leaf.gradient.buffer();
-  const Tensor incoming =
-      (kernels::compute_dtype(gradient.dtype()) == grad.dtype() ? gradient : gradient.to(grad.dtype()))
-          .contiguous();
+  // The kernel widens a 16-bit gradient itself. One that has to be reordered is widened by that copy.
+  const MemoryFormat format = format_of(grad);
+  const bool is_usable =
+      kernels::compute_dtype(gradient.dtype()) == grad.dtype() && gradient.is_contiguous(format);
+  const Tensor incoming = is_usable ? gradient : converted(kAccumulate, gradient, grad.dtype(), format);
   const Tensor divisor = scale_ ? scale_->own.scale.to(leaf.device) : Tensor();
   const kernels::Accumulate call{.grad = data(grad),
                                  .incoming = data(incoming),

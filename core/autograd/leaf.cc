@@ -2,6 +2,7 @@
 #include <lockstep/core/autograd/replay_hooks.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/map.h>
+#include <lockstep/core/tensor/memory_format.h>
 #include <lockstep/kernels/runtime/capture.h>
 
 namespace lockstep::detail {
@@ -11,7 +12,7 @@ Tensor HalfCopy::get(const Tensor& parameter, DType dtype) {
   note_copy(parameter);
   const bool fresh = !values_.defined() || values_.dtype() != dtype;
   if (fresh) {
-    values_ = allocate("autocast", parameter.shape(), dtype, parameter.device());
+    values_ = allocate_like("autocast", parameter, dtype);
     // To an activation checkpoint it is always new: that checks the parameter's version instead.
     values_.impl().storage->epoch = UINT64_MAX;
   }
@@ -65,17 +66,19 @@ Reducer* reducer_of(const char* op, std::span<Leaf* const> leaves) {
   return first != nullptr ? first->reducer : nullptr;
 }
 
-void relocate(const Tensor& tensor, Device device, DType dtype) {
-  if (tensor.device() == device && tensor.dtype() == dtype) return;
+void relocate(const Tensor& tensor, Device device, DType dtype, bool to_contiguous) {
+  if (tensor.device() == device && tensor.dtype() == dtype && !to_contiguous) return;
   kernels::refuse_in_capture("Module::to");
   const auto modes = plain_modes();
-  TensorImpl moved = tensor.to(device).to(dtype).impl();
+  TensorImpl moved = (to_contiguous ? tensor.contiguous() : tensor).to(device).to(dtype).impl();
   ++tensor.impl().storage->relocations;
   moved.storage->version = version(tensor) + 1;  // so that a graph which saved the tensor notices
   moved.node = tensor.impl().node;
+  moved.opted_in = tensor.impl().opted_in;
   if (Leaf* leaf = leaf_of(tensor)) {
     leaf->device = device;
     leaf->dtype = dtype;
+    if (moved.contiguous) leaf->format = MemoryFormat::Contiguous;
     leaf->storage = moved.storage;
     leaf->gradient.relocate();
     leaf->half_copy.drop();

@@ -77,6 +77,6 @@ inline Leaf* leaf_of(const Tensor& tensor) {
 Reducer* reducer_of(const char* op, std::span<Leaf* const> leaves);
 
 /// Gives every handle of `tensor` a new device and dtype, and moves its gradient along.
-void relocate(const Tensor& tensor, Device device, DType dtype);
+void relocate(const Tensor& tensor, Device device, DType dtype, bool to_contiguous = false);
 
 }  // namespace lockstep::detail

@@ -17,8 +17,8 @@
 #include <functional>
 #include <span>
 
+#include <lockstep/core/tensor/memory_format.h>
 #include <lockstep/core/tensor/modes.h>
-#include <lockstep/core/tensor/tensor_impl.h>
 
 namespace lockstep::detail {
 
@@ -31,12 +31,17 @@ struct Node {
   };
 
   Node(Kind node_kind, const Tensor& tensor)
-      : kind(node_kind), shape(tensor.shape()), dtype(tensor.dtype()), device(tensor.device()) {}
+      : kind(node_kind),
+        shape(tensor.shape()),
+        dtype(tensor.dtype()),
+        device(tensor.device()),
+        format(format_of(tensor)) {}
 
   Kind kind;
   Shape shape;
   DType dtype;
   Device device;
+  MemoryFormat format;    ///< in which its gradients are summed, and shown to the user
   uint64_t sequence = 0;  ///< larger than that of every input, so sorting by it orders the graph
 };
 
@@ -97,6 +102,8 @@ struct OpNode : Node, std::enable_shared_from_this<OpNode> {
   /// It has its one input's elements in their order, as a view or autocast's cast has. `GradContext::deposit`
   /// reaches through such a node.
   bool keeps_elements = false;
+  /// Its gradient function can add two arrays on its way; see `GradContext::addend`.
+  bool takes_addend = false;
   /// For one of several results: which. Then its one input is the op, and it has no `backward`.
   int output_index = -1;
 };
@@ -137,6 +144,10 @@ class GradContext {
   /// For a kernel that can add it on its way: takes what has flowed into that input so far, which the next
   /// `give` must then include. It is contiguous and in the input's dtype, or else undefined.
   virtual Tensor take_waiting(int input) = 0;
+
+  /// For an op that `takes_addend`: if this is defined, the result's gradient is its sum with `grad()`. The
+  /// two have one dtype.
+  virtual Tensor addend() const = 0;
 
   /// See `BackwardContext`.
   virtual Tensor loss_scale() const = 0;

@@ -8,9 +8,15 @@ namespace lockstep::detail {
 Tensor scaled_sum(const char* op, const Tensor& x, const Axes& axes, bool keepdim, DType dtype,
                   double divisor) {
   return record(op, reduce(op, kernels::Reduce::Op::Sum, x, axes, keepdim, dtype, divisor), {x}, {},
-                [kept = axes.result_shape(true), from = x.dtype(), divisor](GradContext& ctx) {
+                [kept = axes.result_shape(true), from = x.dtype(), divisor,
+                 is_last = is_channels_last(x) && !x.is_contiguous()](GradContext& ctx) {
                   const Tensor share = divisor == 1 ? ctx.grad() : ctx.grad() / divisor;
-                  ctx.give(0, share.to(from).reshape(kept).expand(ctx.input_shape(0)));
+                  const auto spread = [&](const Tensor& g) {
+                    return g.reshape(kept).expand(ctx.input_shape(0));
+                  };
+                  // A convolution or a norm is going to need it dense, and the cast can do that on its way.
+                  ctx.give(0, is_last ? converted("sum", spread(share), from, MemoryFormat::ChannelsLast)
+                                      : spread(share.to(from)));
                 });
 }
 

@@ -1,6 +1,7 @@
 #include <lockstep/core/autograd/leaf.h>
 #include <lockstep/core/ops/autocast.h>
 #include <lockstep/core/tensor/map.h>
+#include <lockstep/core/tensor/memory_format.h>
 #include <lockstep/core/tensor/narrow_copy.h>
 #include <lockstep/core/tensor/op_observer.h>
 
@@ -26,10 +27,10 @@ Tensor narrow_values(const Tensor& x, DType target) {
     if (const std::shared_ptr<Storage> values = last.values.lock()) {
       Tensor shared = borrow(values->buffer.data(), x.shape(), target, x.device());
       shared.impl().storage = values;
-      return shared;
+      return laid_out(shared, format_of(x));
     }
   }
-  Tensor cast = allocate("autocast", x.shape(), target, x.device());
+  Tensor cast = allocate_like("autocast", x, target);
   copy_into(cast, x, "autocast");
   if (may_share) last = {node, version(x), target, cast.impl().storage};
   return cast;

@@ -6,6 +6,7 @@
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/for_each.h>
 #include <lockstep/core/tensor/map.h>
+#include <lockstep/core/tensor/memory_format.h>
 #include <lockstep/kernels/calls/indexing.h>
 
 namespace lockstep {
@@ -83,7 +84,8 @@ Tensor zeros_like(const Tensor& other) { return full_like(other, 0); }
 Tensor ones_like(const Tensor& other) { return full_like(other, 1); }
 
 Tensor full_like(const Tensor& other, const TensorOrScalar& value) {
-  return filled("full_like", other.shape(), value, {.device = other.device()}, other.dtype());
+  return laid_out(filled("full_like", other.shape(), value, {.device = other.device()}, other.dtype()),
+                  format_of(other));
 }
 
 Tensor eye(int64_t n, const TensorOptions& options) {

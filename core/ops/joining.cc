@@ -1,7 +1,10 @@
+#include <algorithm>
+
 #include <lockstep/core/autograd/node.h>
 #include <lockstep/core/joining.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/map.h>
+#include <lockstep/core/tensor/memory_format.h>
 
 namespace lockstep {
 
@@ -26,7 +29,9 @@ Tensor cat(const std::vector<Tensor>& tensors, int dim) {
   }
   shape[dim] = starts.back();
 
-  Tensor out = allocate("cat", shape, dtype, first.device());
+  const bool keeps_last = std::ranges::any_of(tensors, is_channels_last);
+  Tensor out = allocate("cat", shape, dtype, first.device(),
+                        keeps_last ? MemoryFormat::ChannelsLast : MemoryFormat::Contiguous);
   for (size_t i = 0; i < tensors.size(); ++i) copy_into(out.slice(dim, starts[i], starts[i + 1]), tensors[i]);
   const std::vector<TensorOrScalar> inputs(tensors.begin(), tensors.end());
   if (!should_record("cat", out, inputs)) return out;

@@ -4,6 +4,7 @@
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/ops/math.h>
 #include <lockstep/core/tensor/checks.h>
+#include <lockstep/core/tensor/memory_format.h>
 
 namespace lockstep::detail {
 
@@ -48,7 +49,8 @@ Tensor gated(const Tensor& x, const Tensor& gate, double slope) {
 }
 
 Tensor scaled_product(const Tensor& a, const Tensor& b, double factor, DType dtype) {
-  const Tensor y = allocate("mul", try_broadcast(a.shape(), b.shape()).value_or(Shape()), dtype, a.device());
+  const Shape shape = try_broadcast(a.shape(), b.shape()).value_or(Shape());
+  const Tensor y = allocate("mul", shape, dtype, a.device(), format_among({a, b}, shape));
   map_into<formula::Product>("mul", y, {a, b, factor}, promote(a.dtype(), b.dtype()));
   return record("mul", y, {a, b}, {{b, kFor<0>}, {a, kFor<1>}}, [factor](GradContext& ctx) {
     for (const int i : {0, 1}) {

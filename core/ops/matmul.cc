@@ -5,6 +5,7 @@
 #include <lockstep/core/ops/matmul.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/map.h>
+#include <lockstep/core/tensor/memory_format.h>
 #include <lockstep/kernels/calls/gemm.h>
 #include <lockstep/kernels/runtime/dispatch.h>
 
@@ -32,7 +33,7 @@ kernels::Matrix as_matrix(Factor& factor) {
               .batch_stride = batch_stride};
     }
   }
-  factor.tensor = x.detach().clone();
+  factor.tensor = converted("clone", x.detach(), x.dtype(), MemoryFormat::Contiguous);
   return as_matrix(factor);
 }
 

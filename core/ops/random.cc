@@ -10,6 +10,7 @@
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/for_each.h>
 #include <lockstep/core/tensor/map.h>
+#include <lockstep/core/tensor/memory_format.h>
 #include <lockstep/core/tensor/op_observer.h>
 #include <lockstep/kernels/calls/dropout.h>
 #include <lockstep/kernels/calls/random.h>
@@ -223,10 +224,10 @@ Tensor randn(const Shape& shape, const TensorOptions& options) {
   return draw_real("randn", RandomFill::Distribution::Normal, shape, options);
 }
 Tensor rand_like(const Tensor& other) {
-  return rand(other.shape(), {.dtype = other.dtype(), .device = other.device()});
+  return rand(other.shape(), {.dtype = other.dtype(), .device = other.device()}).to(format_of(other));
 }
 Tensor randn_like(const Tensor& other) {
-  return randn(other.shape(), {.dtype = other.dtype(), .device = other.device()});
+  return randn(other.shape(), {.dtype = other.dtype(), .device = other.device()}).to(format_of(other));
 }
 
 Tensor randint(int64_t low, int64_t high, const Shape& shape, const TensorOptions& options) {
@@ -291,7 +292,8 @@ Tensor dropout(const Tensor& x, double p, bool training) {
   check_probability("dropout", "p", p);
   if (!training || p == 0) return x;
   check_floating("dropout", x);
-  return dropped(x, take_draw("dropout", x.device()), p);
+  // The mask follows the indices and not the memory, so that a seed gives the same one in both formats.
+  return dropped(x, take_draw("dropout", x.device()), p).to(format_of(x));
 }
 
 }  // namespace lockstep

@@ -1,7 +1,9 @@
+#include <algorithm>
 #include <cmath>
 
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/map.h>
+#include <lockstep/core/tensor/memory_format.h>
 #include <lockstep/core/tensor/op_observer.h>
 #include <lockstep/kernels/calls/map.h>
 #include <lockstep/kernels/runtime/dispatch.h>
@@ -29,6 +31,26 @@ TensorOrScalar rounded(const TensorOrScalar& value, DType dtype) {
   return is_lost(value.real(), held) ? value : held;
 }
 
+using MapStrides = std::array<const Shape*, 1 + kernels::Map::kMaxInputs>;
+
+/// Follows the memory of the first array, so that arrays which share any dense order make one long row.
+decltype(kernels::Map::walk) walk_in_output_order(const Shape& shape, MapStrides strides) {
+  Dims order;
+  for (int d = 0; d < shape.size(); ++d) order.push_back(d);
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](int64_t d) { return (*strides[0])[static_cast<int>(d)]; });
+  const auto reordered = [&](const Shape& values) {
+    Shape result;
+    for (const int64_t d : order) result.push_back(values[static_cast<int>(d)]);
+    return result;
+  };
+  std::array<Shape, 1 + kernels::Map::kMaxInputs> sorted;
+  for (size_t a = 0; a < strides.size(); ++a) {
+    if (strides[a] != nullptr) strides[a] = &(sorted[a] = reordered(*strides[a]));
+  }
+  return {reordered(shape), strides};
+}
+
 }  // namespace
 
 DType result_type(Operands operands) {
@@ -53,7 +75,7 @@ void map_into(const char* op, int formula, const Tensor& out, Operands operands,
                     .out = data(out),
                     .out_dtype = result.dtype};
   Shape stretched[kernels::Map::kMaxInputs];
-  std::array<const Shape*, 1 + kernels::Map::kMaxInputs> strides{&result.strides};
+  MapStrides strides{&result.strides};
   for (size_t k = 0; k < operands.size(); ++k) {
     const TensorOrScalar& operand = operands.begin()[k];
     if (operand.is_scalar() || is_host_scalar(operand.tensor())) {
@@ -71,7 +93,8 @@ void map_into(const char* op, int formula, const Tensor& out, Operands operands,
                          : &(stretched[k] = broadcast_strides(operand.tensor(), result.shape));
   }
   if (out.numel() == 0) return;
-  call.walk = {result.shape, strides};
+  call.walk = result.contiguous ? decltype(call.walk)(result.shape, strides)
+                                : walk_in_output_order(result.shape, strides);
   kernels::dispatch(op, result.device, call);
 }
 
@@ -93,7 +116,8 @@ Tensor map(const char* op, int formula, formula::Kind kind, Operands operands, s
   note_reads(operands);
   if (!dtype) dtype = result_type(operands);
   if (kind == formula::Kind::Real && !is_floating_point(*dtype)) dtype = DType::F32;
-  Tensor out = allocate(op, shape, kind == formula::Kind::Predicate ? DType::Bool : *dtype, device);
+  Tensor out = allocate(op, shape, kind == formula::Kind::Predicate ? DType::Bool : *dtype, device,
+                        format_among(operands, shape));
   if (kind == formula::Kind::Predicate) {
     map_into(op, formula, out, {rounded(operands.begin()[0], *dtype), rounded(operands.begin()[1], *dtype)},
              *dtype);

@@ -1,5 +1,6 @@
 #include <lockstep/core/creation.h>
 #include <lockstep/core/tensor/checks.h>
+#include <lockstep/core/tensor/memory_format.h>
 #include <lockstep/core/tensor/modes.h>
 #include <lockstep/core/tensor/reduce.h>
 #include <lockstep/core/tensor/tensor_impl.h>
@@ -40,6 +41,21 @@ Tensor reduce(const char* op, Reduce::Op kind, const Tensor& x, const Axes& axes
     fail(op, ": there is nothing to choose from in an empty dimension of ", x.shape());
   if (x.numel() == 0)
     return full(result_shape, divisor == 0 ? NAN : 0.0, {.dtype = dtype, .device = x.device()});
+
+  // A position in the flattened tensor depends on the order of the dimensions, and no other result does.
+  const bool finds_position = kind == Reduce::Op::ArgMax || kind == Reduce::Op::ArgMin;
+  if (is_channels_last(x) && !x.is_contiguous() && !(finds_position && axes.count() == x.numel())) {
+    const Dims order{0, 2, 3, 1};
+    const Tensor stored = x.permute(order).detach();
+    stored.impl().opted_in = false;
+    Dims dims;
+    for (int d = 0; d < order.size(); ++d) {
+      if (axes.contains(static_cast<int>(order[d]))) dims.push_back(d);
+    }
+    const Tensor result =
+        reduce(op, kind, stored, Axes(op, stored.shape(), dims), true, dtype, divisor, root);
+    return result.permute({0, 3, 1, 2}).contiguous().view(result_shape).detach();
+  }
 
   // The kernel takes one run of adjacent dimensions, so each such run gets a pass, innermost first.
   Tensor values = x.contiguous();

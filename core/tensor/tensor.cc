@@ -47,6 +47,7 @@ Tensor Tensor::detach() const {
                                                         from.dtype,
                                                         from.device,
                                                         from.contiguous,
+                                                        from.opted_in,
                                                         nullptr,
                                                         {}}));
 }

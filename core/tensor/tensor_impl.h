@@ -41,6 +41,7 @@ struct TensorImpl {
   DType dtype = DType::F32;
   Device device;
   bool contiguous = true;
+  bool opted_in = false;       ///< to channels-last; see memory_format.h
   std::shared_ptr<Node> node;  ///< where this tensor's gradient goes
   Tensor base;                 ///< what it is a view of
 };

@@ -99,7 +99,8 @@ void OptimizerImpl::check_layout() const {
   for (size_t i = 0; i < parameters_.size(); ++i) {
     const Tensor& tensor = parameters_[i].tensor;
     if (!tensor.is_contiguous())
-      fail(rule_->name, ": ", describe(i), " is a strided view; make the parameter from a contiguous() copy");
+      fail(rule_->name, ": ", describe(i),
+           " is a strided view or channels-last; make the parameter from a contiguous() copy");
     if (tensor.numel() > 0) starts.emplace_back(reinterpret_cast<uintptr_t>(data(tensor)), i);
   }
   std::ranges::sort(starts);

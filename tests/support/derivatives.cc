@@ -1,5 +1,6 @@
 #include "support/derivatives.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
@@ -20,16 +21,33 @@ constexpr double kSameFormulaTolerance = 1e-10;
 struct Layout {
   const char* name;
   Tensor (*copy)(In);
+  unsigned inputs = ~0U;  ///< a bit for each that gets it; the others are contiguous
 };
 
 constexpr Layout kContiguous{"contiguous", packed};
 constexpr Layout kStrided{"strided", strided};
 constexpr Layout kTransposed{"column-major", transposed};
 constexpr Layout kMisaligned{"misaligned", misaligned};
+constexpr Layout kChannelsLast{"channels-last", channels_last};
+constexpr Layout kFirstChannelsLast{"channels-last in the first input", channels_last, 1};
+constexpr Layout kOthersChannelsLast{"channels-last after the first input", channels_last, ~1U};
+
+/// Adds the channels-last layouts, if they apply to the call.
+std::vector<Layout> with_formats(const Call& call, std::vector<Layout> layouts, bool mixtures = true) {
+  if (std::ranges::none_of(call.inputs, [](In x) { return x.dim() == 4; })) return layouts;
+  layouts.push_back(kChannelsLast);
+  if (mixtures) layouts.insert(layouts.end(), {kFirstChannelsLast, kOthersChannelsLast});
+  return layouts;
+}
+
+/// The seed counts as the last input.
+Tensor in_layout(In x, size_t input, Layout layout) {
+  return (layout.inputs >> input & 1) != 0 ? layout.copy(x) : packed(x);
+}
 
 Tensors leaves(const Tensors& inputs, Layout layout = kContiguous) {
   Tensors result;
-  for (In input : inputs) result.push_back(layout.copy(input).requires_grad_());
+  for (In input : inputs) result.push_back(in_layout(input, result.size(), layout).requires_grad_());
   return result;
 }
 
@@ -59,7 +77,7 @@ Tensors gradients(In output, const Tensors& inputs, In seed, bool create_graph =
 Tensors evaluate(const Call& call, const Tensors& inputs, In seed, Layout layout = kContiguous) {
   const Tensors arguments = leaves(inputs, layout);
   const Tensor output = call.function(arguments);
-  Tensors result = gradients(output, arguments, layout.copy(seed.to(output.dtype())));
+  Tensors result = gradients(output, arguments, in_layout(seed.to(output.dtype()), inputs.size(), layout));
   result.push_back(output);
   return result;
 }
@@ -131,7 +149,7 @@ Verdict differentiates(const Call& call) {
   const auto project = [&](const Tensors& moved) { return dot(call.function(moved), seed); };
   if (Verdict verdict = has_slopes(project, call.inputs, plain); !verdict) return verdict;
 
-  for (const Layout layout : {kStrided, kTransposed}) {
+  for (const Layout layout : with_formats(call, {kStrided, kTransposed})) {
     const Tensors results = evaluate(call, call.inputs, seed, layout);
     for (size_t i = 0; i < results.size(); ++i) {
       if (Verdict verdict = matches(results[i], plain[i], kSameFormulaTolerance); !verdict) {
@@ -139,8 +157,11 @@ Verdict differentiates(const Call& call) {
       }
     }
   }
-  if (Verdict verdict = has_second_derivative(call, seed, plain, kContiguous); !verdict) return verdict;
-  return has_second_derivative(call, seed, plain, kStrided) << " when strided";
+  for (const Layout layout : with_formats(call, {kContiguous, kStrided})) {
+    if (Verdict verdict = has_second_derivative(call, seed, plain, layout); !verdict)
+      return verdict << " when " << layout.name;
+  }
+  return AssertionSuccess();
 }
 
 Verdict works_in_every_precision(const Call& call) {
@@ -149,7 +170,7 @@ Verdict works_in_every_precision(const Call& call) {
   const Tensor seed = positive(call.function(inputs).shape(), BF16);
   const Tensors exact = evaluate(call, inputs, seed);
   for (const DType dtype : {F32, F16, BF16}) {
-    for (const Layout layout : {kContiguous, kStrided, kMisaligned}) {
+    for (const Layout layout : with_formats(call, {kContiguous, kStrided, kMisaligned}, /*mixtures=*/false)) {
       const Tensors results = evaluate(call, converted(inputs, dtype), seed, layout);
       for (size_t i = 0; i < results.size(); ++i) {
         if (i < inputs.size() && results[i].dtype() != dtype) {

@@ -16,11 +16,12 @@ struct Call {
 };
 
 /// First and second derivatives match finite differences along random directions, and the first are
-/// the same with and without `create_graph`. Strided and column-major inputs change nothing.
+/// the same with and without `create_graph`. Strided, column-major and channels-last inputs change nothing,
+/// nor do mixtures of formats.
 Verdict differentiates(const Call& call);
 
-/// In f32, f16 and bf16, contiguous, strided and misaligned, the value and the first derivatives are
-/// those of f64 up to rounding. Other tests establish that the f64 results are right.
+/// In f32, f16 and bf16, contiguous, strided, misaligned and channels-last, the value and the first
+/// derivatives are those of f64 up to rounding. Other tests establish that the f64 results are right.
 Verdict works_in_every_precision(const Call& call);
 
 /// Both of the above.

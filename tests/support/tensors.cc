@@ -72,6 +72,10 @@ Tensor misaligned(const Tensor& x) {
   return poisoned({x.numel() + 2}, x).slice(0, 1, -1).view(x.shape()).copy_(x.detach()).detach();
 }
 
+Tensor channels_last(const Tensor& x) {
+  return x.dim() == 4 ? packed(x).to(MemoryFormat::ChannelsLast).detach() : packed(x);
+}
+
 Values values(const Tensor& x) { return x.to_vector<double>(); }
 
 double Array::operator()(const Shape& index) const {

@@ -49,6 +49,8 @@ Tensor strided(const Tensor& x);
 Tensor transposed(const Tensor& x);
 /// Contiguous, but one element past an aligned address.
 Tensor misaligned(const Tensor& x);
+/// Opted in to that format, if it has four dimensions.
+Tensor channels_last(const Tensor& x);
 
 Values values(const Tensor& x);
 /// A copy of the module's state, which later training leaves as it is.

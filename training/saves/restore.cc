@@ -6,6 +6,7 @@
 
 #include <lockstep/core/ops/in_place.h>
 #include <lockstep/core/tensor/checks.h>
+#include <lockstep/core/tensor/memory_format.h>
 #include <lockstep/data/loading/loader.h>
 #include <lockstep/optim/step/optimizer_impl.h>
 #include <lockstep/optim/step/state_names.h>
@@ -293,7 +294,7 @@ class Restorer {
     const Tensor saved = states_[name].contains(kValueKey) ? states_[name][kValueKey] : Tensor();
     const bool is_parameter = tensor->defined() && leaf_of(*tensor) != nullptr;
     if (is_parameter && !saved.defined()) fail("it was an undefined tensor when it was saved");
-    if (is_parameter || (saved.defined() && tensor->defined() && tensor->is_contiguous() &&
+    if (is_parameter || (saved.defined() && tensor->defined() && tensor->is_contiguous(format_of(*tensor)) &&
                          saved.shape() == tensor->shape() && saved.dtype() == tensor->dtype())) {
       return plan_copy("it", *tensor, saved);
     }
