@@ -2,6 +2,7 @@
 #include <array>
 
 #include <lockstep/core/autograd/node.h>
+#include <lockstep/core/autograd/sum.h>
 #include <lockstep/core/convolution.h>
 #include <lockstep/core/ops/autocast.h>
 #include <lockstep/core/ops/sliding_windows.h>
@@ -23,6 +24,25 @@ Shape shape_of(Result which, const ConvGeometry& g) {
   return {g.out_channels, g.in_channels / g.groups, g.rows.size, g.columns.size};
 }
 
+MemoryFormat format_for(Result which, const ConvGeometry& g, Device device) {
+  const bool is_last = which == Result::W ? g.has_weights_last(device) : g.channels_last;
+  return is_last ? MemoryFormat::ChannelsLast : MemoryFormat::Contiguous;
+}
+
+/// Autocast's cast, which on its way also reorders an argument that has to become channels-last.
+Tensor prepared(const char* op, const Tensor& x, MemoryFormat format) {
+  if (format == MemoryFormat::Contiguous) return autocast_narrow(x);
+  // A parameter with one channel or one tap is in both formats, and keeps its 16-bit copy.
+  if (x.is_contiguous(format)) return autocast_narrow(x.is_contiguous() ? x : x.to(format));
+  return converted(op, x, autocast_narrowed(x.dtype()), format);
+}
+
+Tensor bias_gradient(const Tensor& g) {
+  // Short planes make poor vectors, so then the samples are summed first.
+  const bool by_samples = g.is_contiguous() && g.size(0) >= 8 && g.size(2) * g.size(3) < 256;
+  return sum_to(by_samples ? sum_to(g, part(g.shape(), 1, 4)) : g, {g.size(1), 1, 1}).flatten();
+}
+
 /// A tensor and which of the convolution's three arrays it is.
 struct Part {
   Result role;
@@ -33,12 +53,16 @@ struct Part {
 /// from the other two is a partial derivative of that sum. So they are each other's gradients.
 Tensor convolve(const char* op, Result result, const ConvGeometry& geometry, const Part& a, const Part& b,
                 const Tensor& bias = {}) {
-  const Tensor out = allocate(op, shape_of(result, geometry), a.tensor.dtype(), a.tensor.device());
+  const Device device = a.tensor.device();
+  const Tensor out = allocate(op, shape_of(result, geometry), a.tensor.dtype(), device,
+                              format_for(result, geometry, device));
   if (out.numel() == 0 || a.tensor.numel() == 0 || b.tensor.numel() == 0) {
     copy_into(out, 0);
   } else {
-    const std::array<Part, 3> parts{
-        {{result, out}, {a.role, a.tensor.detach().contiguous()}, {b.role, b.tensor.detach().contiguous()}}};
+    const auto dense = [&](const Part& part) {
+      return Part{part.role, part.tensor.detach().to(format_for(part.role, geometry, device))};
+    };
+    const std::array<Part, 3> parts{{{result, out}, dense(a), dense(b)}};
     const auto array = [&](Result role) { return data(std::ranges::find(parts, role, &Part::role)->tensor); };
     kernels::dispatch(op, out.device(),
                       kernels::Convolution{.result = result,
@@ -53,13 +77,13 @@ Tensor convolve(const char* op, Result result, const ConvGeometry& geometry, con
     map_into<formula::Add>(op, out, {out, bias.detach().reshape({out.size(1), 1, 1})}, out.dtype());
   return record(op, out, {a.tensor, b.tensor, bias}, {{b.tensor, kFor<0>}, {a.tensor, kFor<1>}},
                 [op, result, geometry, roles = std::array{a.role, b.role}](GradContext& ctx) {
-                  const Tensor g = ctx.grad().contiguous();
+                  const Tensor g = ctx.grad().to(format_for(result, geometry, ctx.grad().device()));
                   for (const int i : {0, 1}) {
                     if (ctx.needs(i))
                       ctx.give(i,
                                convolve(op, roles[i], geometry, {result, g}, {roles[1 - i], ctx.saved(i)}));
                   }
-                  if (ctx.needs(2)) ctx.give(2, g.sum({0, 2, 3}));
+                  if (ctx.needs(2)) ctx.give(2, bias_gradient(g));
                 });
 }
 
@@ -78,7 +102,8 @@ Tensor apply(const char* op, Result result, const Tensor& x, const Tensor& weigh
                               .out_channels = weight.size(0),
                               .groups = groups,
                               .rows = windows.rows,
-                              .columns = windows.columns};
+                              .columns = windows.columns,
+                              .channels_last = is_channels_last(x) || weight.impl().opted_in};
   const Result given = result == Result::Y ? Result::X : Result::Y;
   if (const int64_t channels = shape_of(given, geometry)[1]; x.size(-3) != channels) {
     fail(op, ": the input ", x.shape(), " has ", x.size(-3), " channels, but the weight ", weight.shape(),
@@ -88,8 +113,9 @@ Tensor apply(const char* op, Result result, const Tensor& x, const Tensor& weigh
   check_sizes(op, {geometry.in_channels, windows.rows.input + 2 * windows.rows.padding,
                    windows.columns.input + 2 * windows.columns.padding});
   check_shape(op, "the bias", bias, shape_of(result, geometry)[1]);
-  const Tensor images = autocast_narrow(x.dim() == 4 ? x : x.unsqueeze(0));
-  const Tensor filters = autocast_narrow(weight);
+  const Tensor images =
+      prepared(op, x.dim() == 4 ? x : x.unsqueeze(0), format_for(given, geometry, x.device()));
+  const Tensor filters = prepared(op, weight, format_for(Result::W, geometry, x.device()));
   const Tensor shift = autocast_narrow(bias);
   check_same_dtype_and_device(op, images, filters);
   check_same_dtype_and_device(op, images, shift);

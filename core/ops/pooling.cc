@@ -1,13 +1,13 @@
 #include <lockstep/core/autograd/node.h>
-#include <lockstep/core/ops/indexing.h>
 #include <lockstep/core/ops/sliding_windows.h>
 #include <lockstep/core/pooling.h>
-#include <lockstep/core/tensor/for_each.h>
 #include <lockstep/kernels/calls/pooling.h>
+#include <lockstep/kernels/runtime/dispatch.h>
 
 namespace lockstep {
 
 using namespace detail;
+using kernels::Pool;
 
 namespace {
 
@@ -26,37 +26,51 @@ SlidingWindows pooling_windows(const char* op, const Tensor& x, Size2d size, std
   return windows;
 }
 
-Shape with_plane(const Tensor& x, int64_t height, int64_t width) {
-  return join(part(x.shape(), 0, x.dim() - 2), {height, width});
-}
-
-/// Averaging is linear, so it and its transpose are each other's gradient.
-Tensor average(const Tensor& x, const SlidingWindows& w, bool transposed) {
-  const Shape shape = transposed ? with_plane(x, w.rows.input, w.columns.input)
-                                 : with_plane(x, w.rows.output, w.columns.output);
-  const Tensor out = allocate("avg_pool2d", shape, x.dtype(), x.device());
-  const Tensor dense = x.detach().contiguous();
-  for_each("avg_pool2d", x.device(), out.numel(),
-           kernels::AveragePool{data(dense), data(out), x.dtype(), transposed, w.rows, w.columns});
-  return record("avg_pool2d", out, {x}, {},
-                [w, transposed](GradContext& ctx) { ctx.give(0, average(ctx.grad(), w, !transposed)); });
+/// `chosen` is given for `Select` and `Spread`. Those two are each other's gradient, as the averages are.
+Tensor pool(const char* op, Pool::Kind kind, const SlidingWindows& w, MemoryFormat format, const Tensor& x,
+            Tensor chosen = {}) {
+  using enum Pool::Kind;
+  const Shape planes = part(x.shape(), 0, x.dim() - 2);
+  const Shape shape = join(planes, Pool::is_transposed(kind) ? Shape{w.rows.input, w.columns.input}
+                                                             : Shape{w.rows.output, w.columns.output});
+  const bool is_last = format == MemoryFormat::ChannelsLast;
+  const Tensor in = x.detach().to(format);
+  const Tensor out = allocate(op, shape, x.dtype(), x.device(), format);
+  // Contiguous samples follow each other as their channels do, so they count as one.
+  Pool call{.kind = kind,
+            .dtype = x.dtype(),
+            .batch = is_last ? x.size(0) : 1,
+            .channels = is_last ? x.size(1) : planes.numel(),
+            .channels_last = is_last,
+            .rows = w.rows,
+            .columns = w.columns,
+            .in = data(in),
+            .out = data(out)};
+  if (kind == Max) chosen = allocate_like(op, out, call.chosen_dtype());
+  call.chosen = data(chosen);
+  if (out.numel() > 0) kernels::dispatch(op, x.device(), call);
+  const Pool::Kind transpose = kind == Average       ? AverageGrad
+                               : kind == AverageGrad ? Average
+                               : kind == Spread      ? Select
+                                                     : Spread;
+  return record(op, out, {x}, {chosen}, [op, transpose, w, format](GradContext& ctx) {
+    ctx.give(0, pool(op, transpose, w, format, ctx.grad(), ctx.saved(0)));
+  });
 }
 
 }  // namespace
 
 Tensor max_pool2d(const Tensor& x, Size2d kernel_size, const MaxPool2dOptions& options) {
   const char* op = "max_pool2d";
-  const SlidingWindows w =
-      pooling_windows(op, x, kernel_size, options.stride, options.padding, options.dilation);
-  const Tensor dense = x.contiguous();
-  const Tensor indices = allocate(op, with_plane(x, w.rows.output, w.columns.output), DType::I64, x.device());
-  for_each(op, x.device(), indices.numel(),
-           kernels::MaxPoolIndices{data(dense), x.dtype(), data<int64_t>(indices), w.rows, w.columns});
-  return gather(op, dense.flatten(-2), -1, indices.flatten(-2)).view(indices.shape());
+  return pool(op, Pool::Kind::Max,
+              pooling_windows(op, x, kernel_size, options.stride, options.padding, options.dilation),
+              format_of(x), x);
 }
 
 Tensor avg_pool2d(const Tensor& x, Size2d kernel_size, const AvgPool2dOptions& options) {
-  return average(x, pooling_windows("avg_pool2d", x, kernel_size, options.stride, options.padding, 1), false);
+  const char* op = "avg_pool2d";
+  return pool(op, Pool::Kind::Average,
+              pooling_windows(op, x, kernel_size, options.stride, options.padding, 1), format_of(x), x);
 }
 
 }  // namespace lockstep

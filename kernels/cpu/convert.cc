@@ -29,18 +29,38 @@ void convert_dense(To* __restrict to, const From* __restrict from, int64_t count
   for (; i < count; ++i) to[i] = convert<To>(from[i]);
 }
 
-/// For a tile whose columns are dense. It is read column by column, because columns a power of two apart
-/// would evict each other from the cache.
-template <class To, class From>
-void convert_transposed(To* __restrict to, const From* __restrict from, Tile tile) {
+/// to[c * to_stride + r] = from[r * from_stride + c]. One of the two types is T, in which the squares turn.
+/// Going by pieces also keeps rows that are a power of two apart from evicting each other from the cache.
+template <class T, class To, class From>
+void convert_transposed(To* to, int64_t to_stride, const From* from, int64_t from_stride, int64_t rows,
+                        int64_t columns) {
   if constexpr (std::is_same_v<To, From>) {
-    transpose(to, tile.columns, from, tile.column_stride, tile.columns, tile.rows);
+    transpose(to, to_stride, from, from_stride, rows, columns);
   } else {
-    for (int64_t column = 0; column < tile.columns; ++column) {
-      for (int64_t row = 0; row < tile.rows; ++row)
-        to[row * tile.columns + column] = convert<To>(from[column * tile.column_stride + row]);
+    constexpr int64_t kSide = 64;
+    alignas(64) T piece[kSide * kSide];
+    for (int64_t top = 0; top < rows; top += kSide) {
+      for (int64_t left = 0; left < columns; left += kSide) {
+        const int64_t height = std::min(kSide, rows - top);
+        const int64_t width = std::min(kSide, columns - left);
+        const From* source = from + top * from_stride + left;
+        To* target = to + left * to_stride + top;
+        if constexpr (std::is_same_v<To, T>) {
+          for (int64_t r = 0; r < height; ++r)
+            convert_dense(piece + r * kSide, source + r * from_stride, width);
+          transpose(target, to_stride, piece, kSide, height, width);
+        } else {
+          transpose(piece, kSide, source, from_stride, height, width);
+          for (int64_t c = 0; c < width; ++c)
+            convert_dense(target + c * to_stride, piece + c * kSide, height);
+        }
+      }
     }
   }
+}
+
+bool has_dense_columns(const Tile& tile) {
+  return tile.row_stride == 1 && tile.column_stride > 1 && tile.rows >= 4;
 }
 
 }  // namespace
@@ -50,8 +70,8 @@ void load_tile(T* dense, const void* data, DType dtype, const Tile& tile) {
   visit_dtype(dtype, [dense, data, tile]<class Stored>(Stored) {
     const auto* from = static_cast<const Stored*>(data);
     if (tile.is_dense()) return convert_dense(dense, from, tile.size());
-    if (tile.row_stride == 1 && tile.column_stride > 1 && tile.rows >= 4)
-      return convert_transposed(dense, from, tile);
+    if (has_dense_columns(tile))
+      return convert_transposed<T>(dense, tile.columns, from, tile.column_stride, tile.columns, tile.rows);
     for (T* row = dense; row != dense + tile.size(); row += tile.columns, from += tile.row_stride) {
       if (tile.column_stride == 1) {
         convert_dense(row, from, tile.columns);
@@ -69,6 +89,8 @@ void store_tile(void* data, DType dtype, const Tile& tile, const T* dense) {
   visit_dtype(dtype, [dense, data, tile]<class Stored>(Stored) {
     auto* to = static_cast<Stored*>(data);
     if (tile.is_dense()) return convert_dense(to, dense, tile.size());
+    if (has_dense_columns(tile))
+      return convert_transposed<T>(to, tile.column_stride, dense, tile.columns, tile.rows, tile.columns);
     for (const T* row = dense; row != dense + tile.size(); row += tile.columns, to += tile.row_stride) {
       if (tile.column_stride == 1) {
         convert_dense(to, row, tile.columns);

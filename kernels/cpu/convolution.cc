@@ -7,6 +7,8 @@
 
 #include <lockstep/kernels/calls/convolution.h>
 #include <lockstep/kernels/cpu/convert.h>
+#include <lockstep/kernels/cpu/convolution_onednn.h>
+#include <lockstep/kernels/cpu/depthwise.h>
 #include <lockstep/kernels/cpu/indexed_product.h>
 #include <lockstep/kernels/cpu/parallel.h>
 #include <lockstep/kernels/cpu/transpose.h>
@@ -16,6 +18,8 @@ namespace cpu {
 namespace {
 
 constexpr int64_t kRoundPixels = 256;  // of output, from as many images as that takes
+constexpr int64_t kMostPixels =
+    288;  // in one product, so that they stay in the cache while the weights pass by
 
 using Result = Convolution::Result;
 using Offsets = std::vector<int64_t>;
@@ -40,10 +44,11 @@ Offsets grid(std::initializer_list<Axis> axes) {
 }
 
 /// Where things are in the padded images of one round, in y and in the weights, for the first group.
-/// The data gradient adds whole vectors into the padded images, so there channels come last.
+/// The data gradient adds whole vectors into the padded images, so there channels always come last.
 struct Layout {
-  Layout(const ConvGeometry& geometry, bool channels_last)
+  Layout(const ConvGeometry& geometry, Result result)
       : g(geometry),
+        channels_last(g.channels_last || result == Result::X),
         images(std::clamp(kRoundPixels / g.out_pixels(), int64_t{1}, g.batch)),
         channels(g.in_channels / g.groups),
         filters(g.out_channels / g.groups),
@@ -57,10 +62,16 @@ struct Layout {
                      {g.rows.output, g.rows.stride * row},
                      {g.columns.output, g.columns.stride * column}});
     x_patch = channels_last ? grid({down, across, {channels, 1}}) : grid({{channels, channel}, down, across});
-    y_pixels = grid({{images, g.out_channels * g.out_pixels()}, {g.out_pixels(), 1}});
-    y_filters = grid({{filters, g.out_pixels()}});
-    w_filters = grid({{filters, g.patch()}});
-    w_patch = channels_last ? grid({{g.taps(), 1}, {channels, g.taps()}}) : grid({{g.patch(), 1}});
+    y_pixels = grid(
+        {{images, g.out_channels * g.out_pixels()}, {g.out_pixels(), g.channels_last ? g.out_channels : 1}});
+    y_channel = g.channels_last ? 1 : g.out_pixels();
+    y_filters = grid({{filters, y_channel}});
+    // The gradient's sums are [groups, channels, taps, filters], whatever the order of `x_patch`.
+    const Axis by_tap{g.taps(), filters};
+    const Axis by_channel{channels, g.taps() * filters};
+    if (result == Result::W)
+      sum_rows = channels_last ? grid({by_tap, by_channel}) : grid({by_channel, by_tap});
+    sum_columns = grid({{filters, 1}});
   }
 
   /// Where row `h` of the first channel of image `n` starts, within the padding.
@@ -69,77 +80,141 @@ struct Layout {
   }
 
   ConvGeometry g;
+  bool channels_last;                   ///< of the padded images
   int64_t images;                       ///< per round
   int64_t channels, filters;            ///< per group
   int64_t column, row, channel, image;  ///< strides of the padded images
-  Offsets x_pixels, x_patch, y_pixels, y_filters, w_filters, w_patch;
+  int64_t y_channel;
+  Offsets x_pixels, x_patch, y_pixels, y_filters, sum_rows, sum_columns;
 };
 
-/// Copies `count` images into the padded ones, channels first.
+/// Copies one image into padded image `n`. `scratch` has room for it, unless it is channels-last or of type
+/// T.
 template <class T>
-void pad(const Layout& l, const T* dense, T* padded, int64_t count) {
+void pad(const Layout& l, const void* image, DType dtype, T* padded, int64_t n, T* scratch) {
+  const ConvGeometry& g = l.g;
+  const int64_t width = g.columns.input;
+  if (g.channels_last) {
+    const Tile row{.columns = width * g.in_channels};
+    for (int64_t h = 0; h < g.rows.input; ++h)
+      load_tile(padded + l.row_start(n, h), advance(image, dtype, h * row.columns), dtype, row);
+    return;
+  }
   constexpr int64_t kStep = 4;  // rows are often too short to repay a call of memcpy
-  const int64_t width = l.g.columns.input;
-  for (int64_t n = 0; n < count; ++n) {
-    for (int64_t c = 0; c < l.g.in_channels; ++c) {
-      T* to = padded + l.row_start(n, 0) + c * l.channel;
-      for (int64_t h = 0; h < l.g.rows.input; ++h, dense += width, to += l.row) {
-        if (width < kStep) std::copy_n(dense, width, to);
-        for (int64_t i = 0; width >= kStep && i < width; i += kStep) {
-          const int64_t at = std::min(i, width - kStep);
-          std::memcpy(to + at, dense + at, kStep * sizeof(T));
-        }
+  const T* dense = view_tile(scratch, image, dtype, {.columns = g.in_channels * g.in_pixels()});
+  for (int64_t c = 0; c < g.in_channels; ++c) {
+    T* to = padded + l.row_start(n, 0) + c * l.channel;
+    for (int64_t h = 0; h < g.rows.input; ++h, dense += width, to += l.row) {
+      if (width < kStep) std::copy_n(dense, width, to);
+      for (int64_t i = 0; width >= kStep && i < width; i += kStep) {
+        const int64_t at = std::min(i, width - kStep);
+        std::memcpy(to + at, dense + at, kStep * sizeof(T));
       }
     }
   }
 }
 
-/// Copies `count` images out of the padded ones, channels last.
+/// The other way, from padded images with their channels last.
 template <class T>
-void unpad(const Layout& l, const T* padded, T* dense, int64_t count) {
+void unpad(const Layout& l, void* image, DType dtype, const T* padded, int64_t n, T* scratch) {
   const ConvGeometry& g = l.g;
-  for (int64_t n = 0; n < count; ++n, dense += g.in_channels * g.in_pixels()) {
-    for (int64_t h = 0; h < g.rows.input; ++h) {
-      transpose(dense + h * g.columns.input, g.in_pixels(), padded + l.row_start(n, h), l.column,
-                g.columns.input, g.in_channels);
+  const int64_t width = g.columns.input;
+  T* dense = dtype == kComputeDType<T> ? static_cast<T*>(image) : scratch;
+  for (int64_t h = 0; h < g.rows.input; ++h) {
+    const T* row = padded + l.row_start(n, h);
+    if (g.channels_last) {
+      store_tile(advance(image, dtype, h * width * g.in_channels), dtype, {.columns = width * g.in_channels},
+                 row);
+    } else {
+      transpose(dense + h * width, g.in_pixels(), row, l.column, width, g.in_channels);
     }
   }
+  if (!g.channels_last && dense != image)
+    store_tile(image, dtype, {.columns = g.in_channels * g.in_pixels()}, dense);
 }
 
-/// Computes one thread's share: `count` images. A weight gradient goes to `w`, laid
-/// out [groups, patch, filters].
+/// One round's products, between `padded` and `y`, which have `pixels` of output. `adds` is whether they add
+/// to their result, which for a weight gradient is `sums`.
 template <class T>
-void convolve_images(Result result, const Layout& l, std::span<const Packed<T>> weights, T* x, T* y, T* w,
-                     int64_t count) {
-  const ConvGeometry& g = l.g;
-  const Buffer buffer(runtime(), l.images * l.image * sizeof(T));
-  T* padded = buffer.data<T>();
-  const Offsets sum_rows = result == Result::W ? grid({{g.patch(), l.filters}}) : Offsets();
-  const Offsets sum_columns = grid({{l.filters, 1}});
+void multiply_round(Result result, const Layout& l, std::span<const Packed<T>> weights, T* padded, T* y,
+                    T* sums, int64_t pixels, bool adds) {
   Packed<T> gradients;
-  for (int64_t done = 0; done < count; done += l.images) {
-    const int64_t images = std::min(l.images, count - done);
-    const size_t pixels = images * g.out_pixels();
-    T* dense = x + done * g.in_channels * g.in_pixels();
-    if (done == 0 || result == Result::X) std::fill_n(padded, images * l.image, T{0});
-    if (result != Result::X) pad(l, dense, padded, images);
-    for (int64_t group = 0; group < g.groups; ++group) {
-      const Indexed<T> patches{padded + group * l.channels * l.channel, std::span(l.x_pixels).first(pixels),
-                               l.x_patch};
-      const Indexed<T> outputs{y + (done * g.out_channels + group * l.filters) * g.out_pixels(),
-                               std::span(l.y_pixels).first(pixels), l.y_filters};
+  for (int64_t first = 0; first < pixels; first += kMostPixels) {
+    const auto some = [&](const Offsets& all) {
+      return std::span(all).subspan(first, std::min(kMostPixels, pixels - first));
+    };
+    for (int64_t group = 0; group < l.g.groups; ++group) {
+      const Indexed<T> patches{padded + group * l.channels * l.channel, some(l.x_pixels), l.x_patch};
+      const Indexed<T> outputs{y + group * l.filters * l.y_channel, some(l.y_pixels), l.y_filters};
       if (result == Result::Y) {
-        weights[group].multiply(patches, outputs, false);
+        weights[group].multiply(patches, outputs, adds);
       } else if (result == Result::X) {
-        weights[group].multiply(outputs, patches, true);
+        weights[group].multiply(outputs, patches, adds);
       } else {
         gradients.pack(outputs);
-        gradients.multiply(patches.transposed(), {w + group * l.filters * g.patch(), sum_rows, sum_columns},
-                           done > 0);
+        gradients.multiply(patches.transposed(),
+                           {sums + group * l.filters * l.g.patch(), l.sum_rows, l.sum_columns},
+                           adds || first > 0);
       }
     }
-    if (result == Result::X) unpad(l, padded, dense, images);
   }
+}
+
+/// Computes one thread's share: the images from `first` up to `end`. A 16-bit array is converted a round at a
+/// time.
+template <class T>
+void convolve_images(const Convolution& call, const Layout& l, std::span<const Packed<T>> weights, T* sums,
+                     int64_t first, int64_t end) {
+  const ConvGeometry& g = l.g;
+  const Result result = call.result;
+  const bool converts = call.dtype != kComputeDType<T>;
+  const int64_t x_image = g.in_channels * g.in_pixels();
+  const int64_t y_image = g.out_channels * g.out_pixels();
+  const bool has_padding = l.image != x_image;
+  const bool copies_x = converts || has_padding || l.channels_last != g.channels_last;
+  // Unless each pixel is in exactly one patch, the data gradient's products add up.
+  const bool adds_to_x =
+      result == Result::X && (g.taps() > 1 || has_padding || g.out_pixels() != g.in_pixels());
+  const Buffer x_copy(runtime(), copies_x ? l.images * l.image * sizeof(T) : 0);
+  const Buffer x_scratch(runtime(), converts && !g.channels_last ? x_image * sizeof(T) : 0);
+  const Buffer y_copy(runtime(), converts ? l.images * y_image * sizeof(T) : 0);
+  for (int64_t done = first; done < end; done += l.images) {
+    const int64_t images = std::min(l.images, end - done);
+    const auto x = [&](int64_t n) { return advance(call.x, call.dtype, (done + n) * x_image); };
+    void* stored_y = advance(call.y, call.dtype, done * y_image);
+    T* padded = static_cast<T*>(copies_x ? x_copy.data() : x(0));
+    T* y = static_cast<T*>(converts ? y_copy.data() : stored_y);
+    if (adds_to_x || (has_padding && done == first)) std::fill_n(padded, images * l.image, T{0});
+    for (int64_t n = 0; copies_x && result != Result::X && n < images; ++n)
+      pad(l, x(n), call.dtype, padded, n, x_scratch.data<T>());
+    if (converts && result != Result::Y) load_tile(y, stored_y, call.dtype, {.columns = images * y_image});
+    multiply_round(result, l, weights, padded, y, sums, images * g.out_pixels(),
+                   result == Result::W ? done > first : adds_to_x);
+    for (int64_t n = 0; copies_x && result == Result::X && n < images; ++n)
+      unpad(l, x(n), call.dtype, padded, n, x_scratch.data<T>());
+    if (converts && result == Result::Y) store_tile(stored_y, call.dtype, {.columns = images * y_image}, y);
+  }
+}
+
+/// Each group's weights as the right-hand factor, with a patch's elements in the order of `x_patch`.
+template <class T>
+std::vector<Packed<T>> pack_weights(const Convolution& call, const Layout& l) {
+  const ConvGeometry& g = l.g;
+  const Buffer ordered(runtime(), g.out_channels * g.patch() * sizeof(T));
+  const Tile filter =
+      l.channels_last && g.taps() > 1 ? Tile{g.taps(), l.channels, 1, g.taps()} : Tile{.columns = g.patch()};
+  parallel_for(g.out_channels, g.patch(), [&](int64_t begin, int64_t end) {
+    for (int64_t at = begin * g.patch(); at < end * g.patch(); at += g.patch())
+      load_tile(ordered.data<T>() + at, advance(call.w, call.dtype, at), call.dtype, filter);
+  });
+  const Offsets rows = grid({{l.filters, g.patch()}});
+  const Offsets columns = grid({{g.patch(), 1}});
+  std::vector<Packed<T>> weights(g.groups);
+  for (int64_t group = 0; group < g.groups; ++group) {
+    const Indexed<T> filters{ordered.data<T>() + group * l.filters * g.patch(), rows, columns};
+    weights[group].pack(call.result == Result::X ? filters : filters.transposed(), /*in_parallel=*/true);
+  }
+  return weights;
 }
 
 /// Adds up the threads' weight gradients, in a fixed order, into the weights' own layout.
@@ -165,44 +240,32 @@ void sum_parts(const Layout& l, T* partial, int64_t parts, T* w) {
 template <class T>
 void convolve(const Convolution& call) {
   const ConvGeometry& g = call.geometry;
-  const Layout layout(g, call.result == Result::X);
-  const int64_t x_image = g.in_channels * g.in_pixels();
-  const int64_t y_image = g.out_channels * g.out_pixels();
+  const Layout layout(g, call.result);
   const int64_t w_size = g.out_channels * g.patch();
-  const auto widen = [&](Result which, void* data, int64_t count) {
-    return which == call.result ? Widened<T>(data, call.dtype, count)
-                                : Widened<T>::input(data, call.dtype, count);
-  };
-  const Widened<T> x = widen(Result::X, call.x, g.batch * x_image);
-  const Widened<T> y = widen(Result::Y, call.y, g.batch * y_image);
-  const Widened<T> w = widen(Result::W, call.w, w_size);
-
   const bool sums = call.result == Result::W;
-  std::vector<Packed<T>> weights(sums ? 0 : g.groups);
-  for (int64_t group = 0; group < std::ssize(weights); ++group) {
-    const Indexed<T> filters{w.data() + group * layout.filters * g.patch(), layout.w_filters, layout.w_patch};
-    weights[group].pack(call.result == Result::X ? filters : filters.transposed());
-  }
-  const int64_t work = g.batch * y_image * g.patch();
+  const auto weights = sums ? std::vector<Packed<T>>() : pack_weights<T>(call, layout);
+  const int64_t work = g.batch * g.out_pixels() * w_size;
   const int64_t parts =
       std::clamp<int64_t>(work / (4 * kGrain), 1, std::min<int64_t>(g.batch, get_num_threads()));
   const Buffer partial(runtime(), sums ? parts * w_size * sizeof(T) : 0);
   parallel_for(parts, kGrain, [&](int64_t begin, int64_t end) {
     for (int64_t part = begin; part < end; ++part) {
-      const int64_t first = g.batch * part / parts;
-      convolve_images<T>(call.result, layout, weights, x.data() + first * x_image, y.data() + first * y_image,
-                         sums ? partial.data<T>() + part * w_size : nullptr,
-                         g.batch * (part + 1) / parts - first);
+      convolve_images<T>(call, layout, weights, sums ? partial.data<T>() + part * w_size : nullptr,
+                         g.batch * part / parts, g.batch * (part + 1) / parts);
     }
   });
-  if (sums) sum_parts(layout, partial.data<T>(), parts, w.data());
-  (sums ? w : call.result == Result::X ? x : y).commit();
+  if (!sums) return;
+  const Widened<T> w(call.w, call.dtype, w_size);
+  sum_parts(layout, partial.data<T>(), parts, w.data());
+  w.commit();
 }
 
 }  // namespace
 }  // namespace cpu
 
 void Convolution::on_cpu() const {
+  if (cpu::try_convolve_with_onednn(*this)) return;
+  if (geometry.is_depthwise()) return cpu::convolve_depthwise(*this);
   cpu::visit_real(dtype, [&]<class T>(T) { cpu::convolve<T>(*this); });
 }
 

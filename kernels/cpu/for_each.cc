@@ -1,6 +1,5 @@
 #include <lockstep/kernels/calls/for_each.h>
 #include <lockstep/kernels/calls/indexing.h>
-#include <lockstep/kernels/calls/pooling.h>
 #include <lockstep/kernels/calls/random.h>
 #include <lockstep/kernels/calls/settle.h>
 #include <lockstep/kernels/cpu/parallel.h>
@@ -24,8 +23,6 @@ void ForEach<Body>::on_cpu() const {
 template void ForEach<Gather>::on_cpu() const;
 template void ForEach<ScatterAdd>::on_cpu() const;
 template void ForEach<Iota>::on_cpu() const;
-template void ForEach<MaxPoolIndices>::on_cpu() const;
-template void ForEach<AveragePool>::on_cpu() const;
 template void ForEach<RandomFill>::on_cpu() const;
 template void ForEach<RandomAdvance>::on_cpu() const;
 template void ForEach<SettleScale>::on_cpu() const;

@@ -1,8 +1,9 @@
 #include <algorithm>
-#include <cstring>
 
 #include <lockstep/kernels/cpu/indexed_product.h>
+#include <lockstep/kernels/cpu/parallel.h>
 #include <lockstep/kernels/cpu/transpose.h>
+#include <lockstep/kernels/cpu/vector.h>
 #include <lockstep/kernels/math/element.h>
 
 namespace lockstep::kernels::cpu {
@@ -10,21 +11,10 @@ namespace {
 
 // A tile of sums, one row of the panel and one broadcast value fill the vector registers.
 constexpr int kTileRows = 6;
-#if defined(__AVX512F__)
-constexpr int kVectorBytes = 64;
-constexpr int kTileVectors = 4;
-#elif defined(__AVX__)
-constexpr int kVectorBytes = 32;
-constexpr int kTileVectors = 2;
-#else
-constexpr int kVectorBytes = 16;
-constexpr int kTileVectors = 2;
-#endif
+constexpr int kTileVectors = kVectorBytes == 64 ? 4 : 2;
 constexpr int64_t kDepth = 1024;                // this many rows of a panel stay in the L2 cache
 constexpr int64_t kBlockRows = 16 * kTileRows;  // and this many of the result in L1
 
-template <class T>
-constexpr int64_t kLanes = kVectorBytes / sizeof(T);
 template <class T>
 constexpr int64_t kPanelWidth = kTileVectors * kLanes<T>;
 
@@ -34,19 +24,14 @@ using Offsets = std::span<const int64_t>;
 template <int Vectors, class T>
 [[gnu::noinline]] void multiply_tile(const T* const* starts, Offsets offsets, const T* panel, T* const* outs,
                                      bool add) {
-  using Vector [[gnu::vector_size(kVectorBytes)]] = T;
-  // Rows of the result may have any alignment.
-  const auto load = [](const T* from) {
-    Vector vector;
-    std::memcpy(&vector, from, sizeof vector);
-    return vector;
-  };
+  using Vector = Simd<T>::Vector;
   Vector tile[kTileRows][Vectors] = {};
   for (const int64_t offset : offsets) {
 #pragma GCC unroll 8
     for (int i = 0; i < kTileRows; ++i) {
 #pragma GCC unroll 8
-      for (int v = 0; v < Vectors; ++v) tile[i][v] += starts[i][offset] * load(panel + v * kLanes<T>);
+      for (int v = 0; v < Vectors; ++v)
+        tile[i][v] += starts[i][offset] * Simd<T>::load(panel + v * kLanes<T>);
     }
     panel += Vectors * kLanes<T>;
   }
@@ -55,8 +40,7 @@ template <int Vectors, class T>
 #pragma GCC unroll 8
     for (int v = 0; v < Vectors; ++v) {
       T* out = outs[i] + v * kLanes<T>;
-      const Vector sum = add ? load(out) + tile[i][v] : tile[i][v];
-      std::memcpy(out, &sum, sizeof sum);
+      Simd<T>::store(out, add ? Simd<T>::load(out) + tile[i][v] : tile[i][v]);
     }
   }
 }
@@ -161,17 +145,21 @@ void multiply_panel(const Indexed<T>& a, const T* panel, const Indexed<T>& out, 
 }  // namespace
 
 template <class T>
-void Packed<T>::pack(const Indexed<T>& matrix) {
+void Packed<T>::pack(const Indexed<T>& matrix, bool in_parallel) {
   const int64_t rows = rows_ = std::ssize(matrix.rows);
   const int64_t columns = std::ssize(matrix.columns);
   panels_.reserve(Device::cpu(), rows * round_up(columns, kLanes<T>) * sizeof(T));
-  for (int64_t first = 0; first < columns; first += kPanelWidth<T>) {
-    const int64_t count = std::min(kPanelWidth<T>, columns - first);
-    const int64_t width = round_up(count, kLanes<T>);
-    T* panel = panels_.data<T>() + first * rows;
-    if (count < width) std::fill_n(panel, rows * width, T{0});
-    gather<T>({matrix.data, matrix.rows, matrix.columns.subspan(first, count)}, panel, width);
-  }
+  const auto pack_panels = [&](int64_t begin, int64_t end) {
+    for (int64_t first = begin * kPanelWidth<T>; first < end * kPanelWidth<T>; first += kPanelWidth<T>) {
+      const int64_t count = std::min(kPanelWidth<T>, columns - first);
+      const int64_t width = round_up(count, kLanes<T>);
+      T* panel = panels_.data<T>() + first * rows;
+      if (count < width) std::fill_n(panel, rows * width, T{0});
+      gather<T>({matrix.data, matrix.rows, matrix.columns.subspan(first, count)}, panel, width);
+    }
+  };
+  const int64_t panels = ceil_div(columns, kPanelWidth<T>);
+  in_parallel ? parallel_for(panels, rows * kPanelWidth<T>, pack_panels) : pack_panels(0, panels);
 }
 
 template <class T>

@@ -28,7 +28,7 @@ template <class T>
 class Packed {
  public:
   /// Replaces the contents, and reuses the memory.
-  void pack(const Indexed<T>& matrix);
+  void pack(const Indexed<T>& matrix, bool in_parallel = false);
 
   /// out = a * this, or with `add` out += a * this, on the calling thread. Elements of `out` may
   /// coincide only with `add`. With fewer columns in `a`, only the first rows take part, and with fewer in

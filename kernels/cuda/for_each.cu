@@ -1,6 +1,5 @@
 #include <lockstep/kernels/calls/for_each.h>
 #include <lockstep/kernels/calls/indexing.h>
-#include <lockstep/kernels/calls/pooling.h>
 #include <lockstep/kernels/calls/random.h>
 #include <lockstep/kernels/calls/settle.h>
 #include <lockstep/kernels/cuda/launch.cuh>
@@ -27,8 +26,6 @@ void ForEach<Body>::on_cuda(cuda::Stream& stream) const {
 template void ForEach<Gather>::on_cuda(cuda::Stream&) const;
 template void ForEach<ScatterAdd>::on_cuda(cuda::Stream&) const;
 template void ForEach<Iota>::on_cuda(cuda::Stream&) const;
-template void ForEach<MaxPoolIndices>::on_cuda(cuda::Stream&) const;
-template void ForEach<AveragePool>::on_cuda(cuda::Stream&) const;
 template void ForEach<RandomFill>::on_cuda(cuda::Stream&) const;
 template void ForEach<RandomAdvance>::on_cuda(cuda::Stream&) const;
 template void ForEach<SettleScale>::on_cuda(cuda::Stream&) const;

@@ -27,11 +27,12 @@ struct Unfold {
     const int64_t sample = i / geometry.out_pixels() % geometry.batch;
     const int64_t line = i / geometry.out_pixels() / geometry.batch;
     const int64_t tap = line % geometry.taps();
-    const int64_t plane = sample * geometry.in_channels + line / geometry.taps();
     const int64_t h = rows.source(pixel / columns.output, tap / columns.size);
     const int64_t w = columns.source(pixel % columns.output, tap % columns.size);
     static_cast<T*>(patches)[i] =
-        h < 0 || w < 0 ? 0 : load<T>(x, dtype, (plane * rows.input + h) * columns.input + w);
+        h < 0 || w < 0
+            ? 0
+            : load<T>(x, dtype, geometry.x_offset(sample, line / geometry.taps(), h * columns.input + w));
   }
 };
 
@@ -64,7 +65,7 @@ struct Fold {
             patches)[((line * geometry.batch + sample) * rows.output + p) * columns.output + q];
       }
     }
-    store(x, dtype, i, sum);
+    store(x, dtype, geometry.x_offset(sample, channel, pixel), sum);
   }
 };
 

@@ -60,7 +60,6 @@ bool is_library_call(const emulator::Work& work) {
 // A copy with strides that writes as many bytes as it reads is neither a cast nor a broadcast.
 bool only_moves_elements(const emulator::Work& work) {
   const auto is = [&](const char* part) { return work.name.find(part) != std::string::npos; };
-  if (is("transpose_kernel")) return true;
   return is("Copy") && (is("rows_kernel") || is("strided_kernel")) && work.bytes == 2 * work.written_bytes;
 }
 

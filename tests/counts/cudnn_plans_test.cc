@@ -97,7 +97,8 @@ TEST_P(RealCudnn, PlansSeededRandomConvolutions) {
       return memory.slice(0, shift, shift + shape.numel()).view(shape).detach().requires_grad_();
     };
     const Tensor x =
-        array({pick({1, 2, 7, 32}), transposed ? out : in, pick({13, 14, 28, 57}), pick({10, 14, 31})});
+        array({pick({1, 2, 7, 32}), transposed ? out : in, pick({13, 14, 28, 57}), pick({10, 14, 31})})
+            .to(trial % 8 < 4 ? MemoryFormat::Contiguous : MemoryFormat::ChannelsLast);
     const Tensor weight = array({out, in / groups, size.height, size.width});
     SCOPED_TRACE(testing::Message() << "trial " << trial << ": " << x.shape() << " with " << weight.shape());
     const amp::AllowTF32 tf32(precision.tf32);

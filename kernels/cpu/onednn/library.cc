@@ -26,8 +26,6 @@ void find_function(void* file, const char* name, Function*& function) {
 void find_functions(void* file, Library& found) {
 #define LOCKSTEP_FIND(table, name) find_function(file, "dnnl_" #name, (table).name)
   LOCKSTEP_FIND(found, engine_create);
-  LOCKSTEP_FIND(found, get_primitive_cache_capacity);
-  LOCKSTEP_FIND(found, set_primitive_cache_capacity);
   LOCKSTEP_FIND(found, stream_create);
   LOCKSTEP_FIND(found, stream_wait);
   LOCKSTEP_FIND(found, stream_destroy);
@@ -44,6 +42,7 @@ void find_functions(void* file, Library& found) {
   LOCKSTEP_FIND(found, primitive_desc_query);
   LOCKSTEP_FIND(found, primitive_desc_query_md);
   LOCKSTEP_FIND(found, primitive_desc_destroy);
+  LOCKSTEP_FIND(found, reorder_primitive_desc_create);
   LOCKSTEP_FIND(found, primitive_create);
   LOCKSTEP_FIND(found, primitive_execute);
   LOCKSTEP_FIND(found, primitive_destroy);
@@ -52,12 +51,20 @@ void find_functions(void* file, Library& found) {
     LOCKSTEP_FIND(found.v2, memory_desc_init_by_strides);
     LOCKSTEP_FIND(found.v2, post_ops_append_sum);
     LOCKSTEP_FIND(found.v2, matmul_desc_init);
+    LOCKSTEP_FIND(found.v2, memory_desc_init_by_tag);
+    LOCKSTEP_FIND(found.v2, dilated_convolution_forward_desc_init);
+    LOCKSTEP_FIND(found.v2, dilated_convolution_backward_data_desc_init);
+    LOCKSTEP_FIND(found.v2, dilated_convolution_backward_weights_desc_init);
     LOCKSTEP_FIND(found.v2, primitive_desc_create);
   } else {
     LOCKSTEP_FIND(found.v3, memory_desc_create_with_strides);
     LOCKSTEP_FIND(found.v3, memory_desc_destroy);
     LOCKSTEP_FIND(found.v3, post_ops_append_sum);
     LOCKSTEP_FIND(found.v3, matmul_primitive_desc_create);
+    LOCKSTEP_FIND(found.v3, memory_desc_create_with_tag);
+    LOCKSTEP_FIND(found.v3, convolution_forward_primitive_desc_create);
+    LOCKSTEP_FIND(found.v3, convolution_backward_data_primitive_desc_create);
+    LOCKSTEP_FIND(found.v3, convolution_backward_weights_primitive_desc_create);
   }
 #undef LOCKSTEP_FIND
 }

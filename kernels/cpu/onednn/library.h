@@ -27,9 +27,20 @@ constexpr int kStrictMath = 0;
 constexpr int kQueryImplementation = 8;
 constexpr int kQueryArgumentLayout = 255;
 constexpr int kMostDimensions = 12;
+constexpr int kAnyFormat = 1;
+constexpr int kForwardTraining = 64;
+constexpr int kDirectConvolution = 1;
 
 /// What an array is to a primitive.
-enum class Role : int { Source = 1, Destination = 17, Weights = 33, Scratchpad = 80 };
+enum class Role : int {
+  Source = 1,
+  Destination = 17,
+  Weights = 33,
+  Scratchpad = 80,
+  SourceGradient = 129,
+  DestinationGradient = 145,
+  WeightsGradient = 161
+};
 
 struct Argument {
   Role role;
@@ -49,6 +60,7 @@ struct alignas(8) Version2Struct {
 };
 using Version2Layout = Version2Struct<1024>;
 using Version2Matmul = Version2Struct<4096>;
+using Version2Convolution = Version2Struct<8192>;
 
 /// Each function is oneDNN's of that name after `dnnl_`. Those of the other version are null.
 struct Library {
@@ -56,8 +68,6 @@ struct Library {
   Handle engine;
 
   Status (*engine_create)(Handle*, int kind, size_t index);
-  Status (*get_primitive_cache_capacity)(int*);
-  Status (*set_primitive_cache_capacity)(int);
   Status (*stream_create)(Handle*, Handle engine, unsigned flags);
   Status (*stream_wait)(Handle);
   Status (*stream_destroy)(Handle);
@@ -74,6 +84,8 @@ struct Library {
   Status (*primitive_desc_query)(Handle, int what, int index, void* result);
   const void* (*primitive_desc_query_md)(Handle, int what, int index);
   Status (*primitive_desc_destroy)(Handle);
+  Status (*reorder_primitive_desc_create)(Handle*, const void* from, Handle from_engine, const void* to,
+                                          Handle to_engine, Handle attributes);
   Status (*primitive_create)(Handle*, Handle descriptor);
   Status (*primitive_execute)(Handle, Handle stream, int count, const Argument*);
   Status (*primitive_destroy)(Handle);
@@ -84,9 +96,24 @@ struct Library {
   struct {
     Status (*memory_desc_init_by_strides)(Version2Layout*, int rank, const int64_t* sizes, int type,
                                           const int64_t* strides);
+    Status (*memory_desc_init_by_tag)(Version2Layout*, int rank, const int64_t* sizes, int type, int tag);
     Status (*post_ops_append_sum)(Handle, float scale);
     Status (*matmul_desc_init)(Version2Matmul*, const void* a, const void* b, const void* bias,
                                const void* out);
+    Status (*dilated_convolution_forward_desc_init)(Version2Convolution*, int purpose, int algorithm,
+                                                    const void* x, const void* w, const void* bias,
+                                                    const void* y, const int64_t* strides,
+                                                    const int64_t* gaps, const int64_t* before,
+                                                    const int64_t* after);
+    Status (*dilated_convolution_backward_data_desc_init)(Version2Convolution*, int algorithm, const void* x,
+                                                          const void* w, const void* y,
+                                                          const int64_t* strides, const int64_t* gaps,
+                                                          const int64_t* before, const int64_t* after);
+    Status (*dilated_convolution_backward_weights_desc_init)(Version2Convolution*, int algorithm,
+                                                             const void* x, const void* w, const void* bias,
+                                                             const void* y, const int64_t* strides,
+                                                             const int64_t* gaps, const int64_t* before,
+                                                             const int64_t* after);
     Status (*primitive_desc_create)(Handle*, const void* operation, Handle attributes, Handle engine,
                                     Handle forward);
   } v2;
@@ -94,10 +121,27 @@ struct Library {
   struct {
     Status (*memory_desc_create_with_strides)(Handle*, int rank, const int64_t* sizes, int type,
                                               const int64_t* strides);
+    Status (*memory_desc_create_with_tag)(Handle*, int rank, const int64_t* sizes, int type, int tag);
     Status (*memory_desc_destroy)(Handle);
     Status (*post_ops_append_sum)(Handle, float scale, int32_t zero_point, int type);
     Status (*matmul_primitive_desc_create)(Handle*, Handle engine, const void* a, const void* b,
                                            const void* bias, const void* out, Handle attributes);
+    Status (*convolution_forward_primitive_desc_create)(Handle*, Handle engine, int purpose, int algorithm,
+                                                        const void* x, const void* w, const void* bias,
+                                                        const void* y, const int64_t* strides,
+                                                        const int64_t* gaps, const int64_t* before,
+                                                        const int64_t* after, Handle attributes);
+    Status (*convolution_backward_data_primitive_desc_create)(Handle*, Handle engine, int algorithm,
+                                                              const void* x, const void* w, const void* y,
+                                                              const int64_t* strides, const int64_t* gaps,
+                                                              const int64_t* before, const int64_t* after,
+                                                              Handle forward, Handle attributes);
+    Status (*convolution_backward_weights_primitive_desc_create)(Handle*, Handle engine, int algorithm,
+                                                                 const void* x, const void* w,
+                                                                 const void* bias, const void* y,
+                                                                 const int64_t* strides, const int64_t* gaps,
+                                                                 const int64_t* before, const int64_t* after,
+                                                                 Handle forward, Handle attributes);
   } v3;
 };
 

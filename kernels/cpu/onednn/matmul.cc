@@ -14,7 +14,6 @@ constexpr int64_t kLeastMultiplies = int64_t{1} << 22;
 // A primitive is given no more of k than this. Its factors then stay in the cache, and its scratch is
 // bounded.
 constexpr int64_t kMostDepth = 1024;
-constexpr int64_t kMatmulKey = 0;
 
 /// The part of `matrix` from (`row`, `column`) on.
 Matrix starting_at(Matrix matrix, DType dtype, int64_t row, int64_t column) {
@@ -51,14 +50,12 @@ Owned describe(const Product& p, int64_t depth) {
     status = dnnl.v3.matmul_primitive_desc_create(&descriptor, dnnl.engine, a.get(), b.get(), nullptr,
                                                   out.get(), attributes.get());
   }
-  // Falling back for lack of memory would make a run's bits depend on what is free.
-  if (status == kOutOfMemory) check(status);
-  return {status == 0 ? descriptor : nullptr, dnnl.primitive_desc_destroy};
+  return owned_descriptor(status, descriptor);
 }
 
 /// The primitive that adds `depth` of the k terms of each result.
 std::shared_ptr<const Primitive> primitive_for(const Product& p, int64_t depth) {
-  const int64_t key[] = {kMatmulKey,
+  const int64_t key[] = {Primitive::kMatmul,
                          static_cast<int64_t>(p.dtype),
                          p.m,
                          p.n,
@@ -144,7 +141,7 @@ bool wins(const Product& p, const Machine& machine) {
   if (std::min({p.m, p.n, p.k}) < kLeastSide || p.m * p.n * p.k < kLeastMultiplies) return false;
   // oneDNN's emulated bf16 has a third of the speed of its f32, so without the instructions we widen first.
   if (p.dtype == DType::BF16) return machine.has_bf16;
-  // With AVX-512 on both sides, oneDNN is ahead on Intel's cores and level on AMD's.
+  // With AVX-512 on both sides, oneDNN is ahead on Intel's cores, and on AMD's level with our own panels.
   return machine.has_avx512 && (machine.is_intel || !machine.eigen_has_avx512);
 }
 

@@ -22,21 +22,15 @@ struct Entry {
 
 /// Most recently used first. Needs the `setup_mutex`.
 std::list<Entry>& cache() {
-  static auto* const entries = [] {  // never destroyed: threads may outlive main
-    // oneDNN's own cache would keep the code of 1,024 primitives alive after we have dropped them.
-    int capacity = 0;
-    check(library()->get_primitive_cache_capacity(&capacity));
-    check(library()->set_primitive_cache_capacity(std::min(capacity, Primitive::kMostCached)));
-    return new std::list<Entry>;
-  }();
+  static auto* const entries = new std::list<Entry>;  // never destroyed: threads may outlive main
   return *entries;
 }
 
 }  // namespace
 
-Layout::Layout(DType dtype, std::initializer_list<int64_t> sizes, std::initializer_list<int64_t> strides) {
+Layout::Layout(DType dtype, const Shape& sizes, const Shape& strides) {
   const Library& dnnl = *library();
-  const auto rank = static_cast<int>(sizes.size());
+  const int rank = sizes.size();
   const int type = dtype == DType::BF16 ? kBF16 : kF32;
   // oneDNN declares both as arrays of this length.
   int64_t all_sizes[kMostDimensions] = {};
@@ -44,7 +38,12 @@ Layout::Layout(DType dtype, std::initializer_list<int64_t> sizes, std::initializ
   std::ranges::copy(sizes, all_sizes);
   std::ranges::copy(strides, all_strides);
   if (dnnl.version.major == 2) {
-    check(dnnl.v2.memory_desc_init_by_strides(&struct_, rank, all_sizes, type, all_strides));
+    check(strides.empty()
+              ? dnnl.v2.memory_desc_init_by_tag(&struct_, rank, all_sizes, type, kAnyFormat)
+              : dnnl.v2.memory_desc_init_by_strides(&struct_, rank, all_sizes, type, all_strides));
+  } else if (strides.empty()) {
+    handle_ = make_owned(dnnl.v3.memory_desc_create_with_tag, dnnl.v3.memory_desc_destroy, rank, all_sizes,
+                         type, kAnyFormat);
   } else {
     handle_ = make_owned(dnnl.v3.memory_desc_create_with_strides, dnnl.v3.memory_desc_destroy, rank,
                          all_sizes, type, all_strides);
@@ -63,6 +62,12 @@ Owned make_attributes(bool accumulate) {
     check(dnnl.primitive_attr_set_post_ops(attributes.get(), post_ops.get()));
   }
   return attributes;
+}
+
+Owned owned_descriptor(Status status, Handle descriptor) {
+  // Falling back for lack of memory would make a run's bits depend on what is free.
+  if (status == kOutOfMemory) check(status);
+  return {status == 0 ? descriptor : nullptr, library()->primitive_desc_destroy};
 }
 
 std::shared_ptr<const Primitive> Primitive::find(std::span<const int64_t> key, const Describe& describe) {
@@ -87,11 +92,12 @@ Primitive::Primitive(Owned descriptor)
     : descriptor_(std::move(descriptor)),
       primitive_(make_owned(library()->primitive_create, library()->primitive_destroy, descriptor_.get())) {}
 
+const void* Primitive::layout_of(Role role) const {
+  return library()->primitive_desc_query_md(descriptor_.get(), kQueryArgumentLayout, static_cast<int>(role));
+}
+
 void Primitive::run(std::initializer_list<Array> arrays) const {
   const Library& dnnl = *library();
-  const auto layout_of = [&](Role role) {
-    return dnnl.primitive_desc_query_md(descriptor_.get(), kQueryArgumentLayout, static_cast<int>(role));
-  };
   std::vector<Owned> memories;
   std::vector<Argument> arguments;
   const auto add = [&](Role role, const void* data) {

@@ -10,6 +10,7 @@
 
 #include <lockstep/kernels/cpu/onednn/library.h>
 #include <lockstep/kernels/dtype.h>
+#include <lockstep/kernels/shape.h>
 
 namespace lockstep::kernels::cpu::onednn {
 
@@ -19,7 +20,8 @@ using Owned = std::unique_ptr<void, Status (*)(Handle)>;
 /// The dtype (f32 or bf16), sizes and strides of an array, as oneDNN's memory descriptor.
 class Layout {
  public:
-  Layout(DType dtype, std::initializer_list<int64_t> sizes, std::initializer_list<int64_t> strides);
+  /// Without `strides`, a primitive chooses the order that suits it.
+  Layout(DType dtype, const Shape& sizes, const Shape& strides = {});
 
   const void* get() const { return handle_ ? handle_.get() : &struct_; }
 
@@ -32,6 +34,9 @@ class Layout {
 /// `accumulate` it adds to its destination.
 Owned make_attributes(bool accumulate);
 
+/// What a call that makes a primitive descriptor has given: null if oneDNN refused the operation.
+Owned owned_descriptor(Status status, Handle descriptor);
+
 class Primitive {
  public:
   struct Array {
@@ -42,13 +47,19 @@ class Primitive {
   /// Returns a new primitive descriptor, or a null one if oneDNN refuses the operation.
   using Describe = std::function<Owned()>;
 
+  /// What a key starts with.
+  enum Operation : int64_t { kMatmul, kConvolution };
+
   /// The primitive for `key`, which must determine all that `describe` does, the kind of operation included.
   /// Null if oneDNN has none, or only its reference loops, which are far slower than our kernels.
   static std::shared_ptr<const Primitive> find(std::span<const int64_t> key, const Describe& describe);
   /// How many keys `find` remembers. It forgets the one that was asked for longest ago.
-  static constexpr int kMostCached = 256;
+  static constexpr int kMostCached = 1024;
 
   explicit Primitive(Owned descriptor);
+
+  /// How it wants that array, for as long as it lives.
+  const void* layout_of(Role role) const;
 
   /// Runs on the calling thread alone. Any number of threads may run one primitive at once.
   void run(std::initializer_list<Array> arrays) const;

@@ -21,6 +21,7 @@ std::vector<Problem> small_problems() {
       {{2, 4, 4, 5}, {6, 2, 2, 3}, {2, 6, 3, 3}, {.groups = 2}},
       {{1, 3, 5, 5}, {3, 1, 3, 3}, {1, 3, 3, 3}, {.stride = 2, .padding = 2, .dilation = 2, .groups = 3}},
       {{2, 3, 3, 4}, {5, 3, 1, 1}, {2, 5, 3, 4}},
+      {{2, 8, 4, 3}, {8, 1, 3, 2}, {2, 8, 4, 2}, {.padding = {1, 0}, .groups = 8}},
       {{2, 1, 2, 2}, {1, 1, 4, 4}, {2, 1, 1, 1}, {.padding = 1}},
   };
 }
@@ -31,6 +32,12 @@ std::vector<Problem> large_problems() {
       {{1, 116, 3, 4}, {70, 116, 3, 3}, {1, 70, 1, 2}},  // patches of over 1,024, and filters past one tile
       {{5, 1, 28, 28}, {8, 1, 4, 4}, {5, 8, 14, 14}, {.stride = 2, .padding = 1}},
       {{1, 2, 101, 103}, {1, 2, 3, 3}, {1, 1, 101, 103}, {.padding = 1}},
+      {{2, 35, 5, 4}, {35, 1, 3, 3}, {2, 35, 3, 2}, {.stride = 2, .padding = 1, .groups = 35}, {0, 1}},
+      {{1, 2, 41, 60},
+       {2, 1, 3, 1},
+       {1, 2, 14, 60},
+       {.stride = {3, 1}, .padding = {1, 0}, .groups = 2},
+       {1, 0}},  // several bands
       {{70, 2, 5, 5}, {4, 1, 3, 3}, {70, 4, 3, 3}, {.groups = 2}},
   };
 }
@@ -89,13 +96,17 @@ void expect_loop_results(const Problem& p, DType dtype) {
   const Sums expected = sums_by_loop(p, image, weight, features);
   const double limit = tolerance(dtype);
 
-  const Tensor output = conv2d(image, weight, {}, p.options);
-  EXPECT_EQ(output.dtype(), dtype);
-  EXPECT_TRUE(within(limit, output, expected.features));
-  const Tensors slopes = grad(output, {image, weight}, {.grad_output = features});
-  EXPECT_TRUE(within(limit, slopes[0], expected.image));
-  EXPECT_TRUE(within(limit, slopes[1], expected.weight));
-  EXPECT_TRUE(within(limit, conv_transpose2d(features, weight, {}, transposed_options(p)), expected.image));
+  for (const MemoryFormat format : {MemoryFormat::Contiguous, MemoryFormat::ChannelsLast}) {
+    const Tensor output = conv2d(image.to(format), weight, {}, p.options);
+    EXPECT_EQ(output.dtype(), dtype);
+    EXPECT_TRUE(output.is_contiguous(format));
+    EXPECT_TRUE(within(limit, output, expected.features));
+    const Tensors slopes = grad(output, {image, weight}, {.grad_output = features});
+    EXPECT_TRUE(within(limit, slopes[0], expected.image));
+    EXPECT_TRUE(within(limit, slopes[1], expected.weight));
+    EXPECT_TRUE(within(limit, conv_transpose2d(features.to(format), weight, {}, transposed_options(p)),
+                       expected.image));
+  }
 }
 
 TEST(Convolution, MatchesLoopsWithEveryOption) {
@@ -106,7 +117,7 @@ TEST(Convolution, MatchesLoopsWithEveryOption) {
 
 TEST(Convolution, MatchesLoopsWithManyChannelsPixelsOrSamples) {
   for (const Problem& p : large_problems()) {
-    for (const DType dtype : {F64, F32, F16}) expect_loop_results(p, dtype);
+    for (const DType dtype : kFloatingTypes) expect_loop_results(p, dtype);
   }
 }
 
@@ -197,6 +208,38 @@ TEST(Pooling, IsDifferentiableWithOverlappingWindows) {
   for (const Shape& shape : {Shape{2, 2, 5, 4}, Shape{2, 5, 4}, Shape{0, 2, 5, 4}}) {
     EXPECT_TRUE(behaves({largest, sample(shape)}));
     EXPECT_TRUE(behaves({average, sample(shape)}));
+  }
+}
+
+TEST(Pooling, EveryKernelAgreesWithDoubles) {
+  struct Case {
+    Shape shape;
+    Size2d size, stride, padding;
+  };
+  // Packs of channels, several stretches of planes, rows too long for those, and more taps than a byte
+  // counts.
+  for (const Case& c : {Case{{2, 40, 5, 7}, 3, 2, 1}, Case{{1, 3, 70, 37}, {3, 2}, {2, 1}, {1, 0}},
+                        Case{{1, 1, 2, 2100}, 2, 2, 0}, Case{{1, 2, 18, 17}, 17, 1, 0}}) {
+    for (const bool is_max : {true, false}) {
+      // The value, the gradient, and that one's gradient by the seed.
+      const auto derivatives = [&](In x, In seed) {
+        const Tensor input = x.detach().requires_grad_();
+        const Tensor y = is_max ? max_pool2d(input, c.size, {.stride = c.stride, .padding = c.padding})
+                                : avg_pool2d(input, c.size, {.stride = c.stride, .padding = c.padding});
+        const Tensor g =
+            seed.flatten().slice(0, 0, y.numel()).view(y.shape()).to(x.dtype()).detach().requires_grad_();
+        const Tensor dx = grad(y, input, {.grad_output = g, .create_graph = true});
+        return Tensors{y, dx, grad(dx, g, {.grad_output = seed.to(x.dtype())})};
+      };
+      const Tensor x = sample(c.shape, BF16);
+      const Tensor seed = sample(c.shape, BF16);
+      const Tensors expected = derivatives(x.to(F64), seed);
+      for (In input : {x, channels_last(x), channels_last(x.to(F32))}) {
+        const Tensors actual = derivatives(input, seed);
+        for (size_t i = 0; i < actual.size(); ++i)
+          EXPECT_TRUE(matches(actual[i], expected[i])) << c.shape << is_max << i;
+      }
+    }
   }
 }
 

@@ -249,13 +249,18 @@ TEST_F(CudaCalls, PoolingAgrees) {
   EXPECT_TRUE(agrees_with_cpu([](Workbench& bench) {
     const SlidingWindow rows = window(17, 3, 2, 1);
     const SlidingWindow columns = window(12, 2, 2);
-    const int64_t in = 5 * rows.input * columns.input;
-    const int64_t out = 5 * rows.output * columns.output;
-    const void* x = bench.random(F32, in);
-    bench.run(
-        ForEach<MaxPoolIndices>{out, {x, F32, static_cast<int64_t*>(bench.output(I64, out)), rows, columns}});
-    bench.run(ForEach<AveragePool>{out, {x, bench.output(F32, out), F32, false, rows, columns}});
-    bench.run(ForEach<AveragePool>{in, {x, bench.output(F32, in), F32, true, rows, columns}});
+    const int64_t in = 8 * rows.input * columns.input;
+    const int64_t out = 8 * rows.output * columns.output;
+    for (const bool channels_last : {false, true}) {
+      using enum Pool::Kind;
+      void* chosen = bench.output(U8, out);
+      for (const Pool::Kind kind : {Max, Select, Spread, Average, AverageGrad}) {
+        const bool transposed = Pool::is_transposed(kind);
+        bench.run(Pool{kind, F32, 1, 8, channels_last, rows, columns,
+                       bench.random(F32, transposed ? out : in), bench.output(F32, transposed ? in : out),
+                       chosen});
+      }
+    }
   }));
 }
 

@@ -11,6 +11,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <lockstep/kernels/cpu/convolution_onednn.h>
 #include <lockstep/kernels/cpu/onednn/matmul.h>
 #include <lockstep/kernels/cpu/onednn/primitive.h>
 #include <lockstep/kernels/cpu/parallel.h>
@@ -144,9 +145,10 @@ TEST_F(OneDnn, TakesAProductOnlyWhenItShould) {
 }
 
 TEST_F(OneDnn, ExactProductsEqualEigensInEveryForm) {
-  // Vectors, a batch, several tiles, and a k that takes two primitives.
-  const std::array<int64_t, 4> shapes[] = {{1, 1, 35, 7},   {1, 35, 1, 7},    {1, 6, 5, 1},
-                                           {3, 33, 70, 19}, {1, 530, 975, 3}, {1, 18, 50, 2101}};
+  // Vectors, a batch, several tiles, a k that takes two primitives, and one large enough for our panels.
+  const std::array<int64_t, 4> shapes[] = {{1, 1, 35, 7},      {1, 35, 1, 7},    {1, 6, 5, 1},
+                                           {3, 33, 70, 19},    {1, 530, 975, 3}, {1, 18, 50, 2101},
+                                           {1, 131, 301, 1030}};
   for (DType dtype : {DType::F32, DType::BF16, DType::F16}) {
     for (const auto& [batch, m, n, k] : shapes) {
       for (int flags = 0; flags < 12; ++flags) {
@@ -167,6 +169,52 @@ TEST_F(OneDnn, ExactProductsEqualEigensInEveryForm) {
         EXPECT_TRUE(result(Use::Always) == result(Use::Never))
             << dtype << " " << m << " x " << n << " x " << k << ", flags " << flags;
       }
+    }
+  }
+}
+
+TEST_F(OneDnn, ExactConvolutionsOfEveryKindEqualOurOwn) {
+  const auto window = [](int64_t input, int64_t size, int64_t stride = 1, int64_t padding = 0,
+                         int64_t dilation = 1) {
+    return SlidingWindow{input,   (input + 2 * padding - dilation * (size - 1) - 1) / stride + 1,
+                         size,    stride,
+                         padding, dilation};
+  };
+  set_num_threads(2);
+  for (ConvGeometry g : {ConvGeometry{3, 32, 48, 1, window(6, 1), window(5, 1)},
+                         ConvGeometry{2, 16, 32, 1, window(7, 1, 2), window(6, 1, 2)},
+                         ConvGeometry{3, 3, 20, 1, window(12, 7, 2, 3), window(11, 7, 2, 3)},
+                         ConvGeometry{2, 17, 16, 1, window(9, 3, 1, 2, 2), window(8, 3, 1, 1)},
+                         ConvGeometry{1, 32, 64, 2, window(8, 4, 2, 1), window(8, 4, 2, 1)},
+                         ConvGeometry{2, 256, 264, 1, window(3, 3, 2, 1), window(2, 3, 1, 1)},
+                         ConvGeometry{2, 16, 16, 16, window(6, 3, 1, 1), window(6, 3, 1, 1)}}) {
+    for (int flags = 0; flags < 12; ++flags) {
+      g.channels_last = (flags & 1) != 0;
+      const DType dtype = (flags & 2) != 0 && Machine::current().has_avx512 ? DType::BF16 : DType::F32;
+      const auto arrays_after = [&](Use with) {
+        std::array<std::string, 3> arrays;
+        const int64_t counts[] = {g.batch * g.in_channels * g.in_pixels(), g.out_channels * g.patch(),
+                                  g.batch * g.out_channels * g.out_pixels()};
+        std::minstd_rand engine;
+        for (int i = 0; i < 3; ++i) {
+          arrays[i].resize(counts[i] * element_size(dtype));
+          for (int64_t at = 0; at < counts[i]; ++at)
+            store(arrays[i].data(), dtype, at, static_cast<double>(engine() % 3) - 1);
+        }
+        const Convolution call{static_cast<Convolution::Result>(flags / 4),
+                               dtype,
+                               g,
+                               arrays[0].data(),
+                               arrays[1].data(),
+                               arrays[2].data()};
+        set_use(with);
+        with == Use::Never ? call.on_cpu() : [&] {
+          EXPECT_TRUE(try_convolve_with_onednn(call)) << g.in_channels << ", flags " << flags;
+        }();
+        return arrays;
+      };
+      EXPECT_TRUE(arrays_after(Use::Always) == arrays_after(Use::Never))
+          << g.in_channels << ", flags " << flags;
     }
   }
 }
@@ -247,14 +295,19 @@ static_assert(kSequentialRuntime == DNNL_RUNTIME_SEQ && kOpenMpRuntime == DNNL_R
 static_assert(kCallersScratchpad == dnnl_scratchpad_mode_user && kStrictMath == dnnl_fpmath_mode_strict);
 static_assert(kQueryImplementation == dnnl_query_impl_info_str &&
               kQueryArgumentLayout == dnnl_query_exec_arg_md);
-static_assert(kMostDimensions == DNNL_MAX_NDIMS);
+static_assert(kMostDimensions == DNNL_MAX_NDIMS && kAnyFormat == dnnl_format_tag_any);
+static_assert(kForwardTraining == dnnl_forward_training && kDirectConvolution == dnnl_convolution_direct);
+static_assert(Role::SourceGradient == Role{DNNL_ARG_DIFF_SRC} &&
+              Role::DestinationGradient == Role{DNNL_ARG_DIFF_DST} &&
+              Role::WeightsGradient == Role{DNNL_ARG_DIFF_WEIGHTS});
 static_assert(Role::Source == Role{DNNL_ARG_SRC} && Role::Weights == Role{DNNL_ARG_WEIGHTS} &&
               Role::Destination == Role{DNNL_ARG_DST} && Role::Scratchpad == Role{DNNL_ARG_SCRATCHPAD});
 static_assert(sizeof(Argument) == sizeof(dnnl_exec_arg_t) && sizeof(Version) == sizeof(dnnl_version_t));
 static_assert(offsetof(Version, cpu_runtime) == offsetof(dnnl_version_t, cpu_runtime));
 #if DNNL_VERSION_MAJOR == 2
 static_assert(sizeof(Version2Layout) >= sizeof(dnnl_memory_desc_t) &&
-              sizeof(Version2Matmul) >= sizeof(dnnl_matmul_desc_t));
+              sizeof(Version2Matmul) >= sizeof(dnnl_matmul_desc_t) &&
+              sizeof(Version2Convolution) >= sizeof(dnnl_convolution_desc_t));
 #endif
 
 }  // namespace lockstep::kernels::cpu::onednn
