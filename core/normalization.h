@@ -46,4 +46,9 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
                   const Tensor& weight = {}, const Tensor& bias = {},
                   const BatchNormFuncOptions& options = {});
 
+/// `relu(batch_norm(x, ...) + residual)` as one op. The residual has the shape of x, or is `{}`.
+Tensor batch_norm_relu(const Tensor& x, const Tensor& residual, const Tensor& running_mean,
+                       const Tensor& running_var, const Tensor& weight = {}, const Tensor& bias = {},
+                       const BatchNormFuncOptions& options = {});
+
 }  // namespace lockstep

@@ -21,16 +21,23 @@ BatchNorm::BatchNorm(int spatial_dims, int64_t num_features, const BatchNormOpti
       spatial_dims_(spatial_dims),
       options_(options) {}
 
-Tensor BatchNorm::operator()(const Tensor& x) const {
+BatchNormFuncOptions BatchNorm::options_for(const Tensor& x) const {
   if (spatial_dims_ == 1 && x.dim() != 2 && x.dim() != 3)
     detail::fail("BatchNorm1d: the input must be [N, C] or [N, C, L], got ", x.shape());
   if (spatial_dims_ == 2 && x.dim() != 4)
     detail::fail("BatchNorm2d: the input must be [N, C, H, W], got ", x.shape());
-  return batch_norm(x, running_mean, running_var, weight, bias,
-                    {.training = is_training() || !running_mean.defined(),
-                     .momentum = options_.momentum,
-                     .eps = options_.eps,
-                     .num_batches_tracked = num_batches_tracked});
+  return {.training = is_training() || !running_mean.defined(),
+          .momentum = options_.momentum,
+          .eps = options_.eps,
+          .num_batches_tracked = num_batches_tracked};
+}
+
+Tensor BatchNorm::operator()(const Tensor& x) const {
+  return batch_norm(x, running_mean, running_var, weight, bias, options_for(x));
+}
+
+Tensor BatchNorm::with_relu(const Tensor& x, const Tensor& residual) const {
+  return batch_norm_relu(x, residual, running_mean, running_var, weight, bias, options_for(x));
 }
 
 GroupNorm::GroupNorm(int64_t num_groups, int64_t num_channels, const GroupNormOptions& options)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/core/normalization.h>
 #include <lockstep/nn/module.h>
 
 namespace lockstep::nn {
@@ -15,6 +16,8 @@ struct BatchNormOptions {
 class BatchNorm : public Module {
  public:
   Tensor operator()(const Tensor& x) const;
+  /// `relu((*this)(x) + residual)` as one op, which is faster.
+  Tensor with_relu(const Tensor& x, const Tensor& residual = {}) const;
 
   Tensor& weight;
   Tensor& bias;
@@ -26,6 +29,9 @@ class BatchNorm : public Module {
   BatchNorm(int spatial_dims, int64_t num_features, const BatchNormOptions& options);
 
  private:
+  /// Refuses an input of the wrong rank.
+  BatchNormFuncOptions options_for(const Tensor& x) const;
+
   int spatial_dims_;
   BatchNormOptions options_;
 };

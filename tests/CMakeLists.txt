@@ -35,7 +35,7 @@ add_test(NAME gpu COMMAND lockstep_tests --device=cuda)
 set_tests_properties(gpu PROPERTIES SKIP_RETURN_CODE 77)
 
 # In `cpu`, which library computes a product depends on the machine. These run the products' tests on each.
-set(product_tests --device=cpu --gtest_filter=Matmul.*:Linear.*:*Attention*)
+set(product_tests --device=cpu --gtest_filter=Matmul.*:Linear.*:*Attention*:Convolution.*:ChannelsLast.*)
 add_test(NAME eigen COMMAND lockstep_tests ${product_tests})
 set_tests_properties(eigen PROPERTIES ENVIRONMENT LOCKSTEP_ONEDNN=never)
 find_library(ONEDNN_LIBRARY NAMES libdnnl.so.3 libdnnl.so.2)

@@ -1,16 +1,12 @@
 #include <cmath>
 
-#include <lockstep/core/autograd/sum.h>
-#include <lockstep/core/checkpoint.h>
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/normalization.h>
 #include <lockstep/core/ops/fused.h>
-#include <lockstep/core/ops/in_place.h>
 #include <lockstep/core/ops/math.h>
 #include <lockstep/core/ops/normalization.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/kernels/calls/normalize_second.h>
-#include <lockstep/kernels/calls/running_statistics.h>
 #include <lockstep/kernels/runtime/dispatch.h>
 
 namespace lockstep {
@@ -29,7 +25,7 @@ constexpr int kSavedIncoming = 3;
 enum Statistic { kMeans, kVariances, kInverseStds, kStatisticCount };
 
 Tensor allocate_if(bool needed, const Tensor& x) {
-  return needed ? allocate("backward", x.shape(), x.dtype(), x.device()) : Tensor();
+  return needed ? allocate_like("backward", x, x.dtype()) : Tensor();
 }
 
 Tensor allocate_channels_if(bool needed, const Norm& norm, const Tensor& x) {
@@ -70,8 +66,11 @@ struct Plain {
   Tensor z;
 };
 
-void fused_second_backward(GradContext& ctx, const Norm& norm) {
-  const Tensor x = ctx.saved(kNormInput);
+/// Its kernels take only channels first.
+void fused_second_backward(GradContext& ctx, Norm norm) {
+  norm.geometry.channels_last = false;
+  const Tensor x = ctx.saved(kNormInput).contiguous();
+  const Tensor dy = ctx.saved(kSavedIncoming).contiguous();
   const Tensor u = ctx.grad().contiguous();
   const Tensor by_x = allocate_if(ctx.needs(kNormInput), x);
   const Tensor by_dy = allocate_if(ctx.needs(kIncoming), x);
@@ -79,7 +78,7 @@ void fused_second_backward(GradContext& ctx, const Norm& norm) {
   kernels::dispatch("backward", x.device(),
                     kernels::NormalizeSecondGrad{
                         .forward = norm_call(norm, x, ctx.saved(kNormWeight), ctx.saved(kNormStatistics)),
-                        .dy = data(ctx.saved(kSavedIncoming)),
+                        .dy = data(dy),
                         .u = data(u),
                         .by_x = data(by_x),
                         .by_dy = data(by_dy),
@@ -98,81 +97,32 @@ void plain_second_backward(GradContext& ctx, const Norm& norm) {
   const Tensor u = p.centre(p.grouped(ctx.grad()));
   const Tensor uz = p.mean(u * p.z);
   const Tensor by_g = p.inverse_std * (u - p.z * uz);
-  if (ctx.needs(kIncoming)) ctx.give(kIncoming, p.times(by_g, weight).view(shape));
+  if (ctx.needs(kIncoming)) ctx.give(kIncoming, p.times(by_g, weight).reshape(shape));
   if (ctx.needs(kNormWeight)) ctx.give(kNormWeight, Plain::by_channel(by_g * dy));
   if (!ctx.needs(kNormInput)) return;
   const Tensor g = p.centre(p.times(dy, weight));
   const Tensor gz = p.mean(g * p.z);
   ctx.give(kNormInput,
-           (-square(p.inverse_std) * (p.z * (p.mean(u * g) - 3 * uz * gz) + gz * u + uz * g)).view(shape));
-}
-
-NormGeometry channel_geometry(const char* op, const Tensor& x, int64_t groups) {
-  if (x.dim() < 2) fail(op, ": the input must be [N, C, ...], got ", x.shape());
-  return {.batch = x.size(0),
-          .channels = x.size(1),
-          .spatial = part(x.shape(), 2, x.dim()).numel(),
-          .groups = groups};
-}
-
-void update_running(const Tensor& mean, const Tensor& variance, const Tensor& statistics, int64_t count,
-                    const BatchNormFuncOptions& options) {
-  const auto modes = plain_modes();
-  const auto written = [&](const Tensor& x) -> kernels::UpdateRunningStatistics::Array {
-    if (!x.defined()) return {};
-    begin_write("batch_norm", x, {});
-    return {data(x), x.dtype(), x.dim() > 0 ? x.strides()[0] : 0};
-  };
-  kernels::dispatch("batch_norm", mean.device(),
-                    kernels::UpdateRunningStatistics{
-                        .channels = mean.numel(),
-                        .batch = {data(statistics), statistics.dtype()},
-                        .correction = static_cast<double>(count) / static_cast<double>(count - 1),
-                        .momentum = options.momentum,
-                        .mean = written(mean),
-                        .variance = written(variance),
-                        .count = written(options.num_batches_tracked)});
-}
-
-/// (x - mean) * scale + bias. Folding the mean into the bias would lose x's last digits if the mean is large.
-Tensor with_running_statistics(const NormGeometry& geometry, const Tensor& input, const Tensor& running_mean,
-                               const Tensor& running_var, const Tensor& weight, const Tensor& given_bias,
-                               double eps) {
-  const char* op = "batch_norm";
-  const Tensor x = input.contiguous();
-  // A copy, since training may move the running mean before this op's backward.
-  const Tensor mean = channel_values(running_mean, x.dtype()).clone();
-  const Tensor bias = channel_values(given_bias, x.dtype());
-  Tensor scale = rsqrt(channel_values(running_var, x.dtype()) + eps);
-  if (weight.defined()) scale = scale * channel_values(weight, x.dtype());
-  const Tensor y = allocate(op, x.shape(), x.dtype(), x.device());
-  if (x.numel() > 0) {
-    kernels::dispatch(op, x.device(),
-                      kernels::Normalize{.dtype = x.dtype(),
-                                         .geometry = geometry,
-                                         .x = data(x),
-                                         .bias = data(bias),
-                                         .mean = data(mean),
-                                         .inverse_std = data(scale),
-                                         .y = data(y),
-                                         .given_statistics = true});
-  }
-  enum { kX, kMean, kScale, kShift };
-  return record(op, y, {x, mean, scale, bias}, {{x, kFor<kScale>}, mean, scale}, [](GradContext& ctx) {
-    const Tensor& g = ctx.grad();
-    Shape along = part(g.shape(), 1, g.dim());
-    std::fill(along.begin() + 1, along.end(), 1);
-    const auto by_channel = [&](const Tensor& terms) {
-      return widened("backward", sum_to(terms, along)).flatten();
-    };
-    if (ctx.needs(kX)) ctx.give(kX, scaled_product(g, ctx.saved(kScale).view(along), 1, g.dtype()));
-    if (ctx.needs(kMean)) ctx.give(kMean, -by_channel(g) * ctx.saved(kScale));
-    if (ctx.needs(kScale)) ctx.give(kScale, by_channel(g * (ctx.saved(kX) - ctx.saved(kMean).view(along))));
-    if (ctx.needs(kShift)) ctx.give(kShift, by_channel(g));
-  });
+           (-square(p.inverse_std) * (p.z * (p.mean(u * g) - 3 * uz * gz) + gz * u + uz * g)).reshape(shape));
 }
 
 }  // namespace
+
+NormGeometry detail::channel_geometry(const char* op, const Tensor& x, int64_t groups) {
+  if (x.dim() < 2) fail(op, ": the input must be [N, C, ...], got ", x.shape());
+  // Batch norm over [N, C] has its channels last too. Those kernels compute in float alone.
+  const int64_t spatial = part(x.shape(), 2, x.dim()).numel();
+  const bool is_last = spatial == 1 ? groups == 0 : is_channels_last(x);
+  return {.batch = x.size(0),
+          .channels = x.size(1),
+          .spatial = spatial,
+          .groups = groups,
+          .channels_last = is_last && x.dtype() != DType::F64};
+}
+
+Tensor detail::in_order_of(const NormGeometry& geometry, const Tensor& x) {
+  return geometry.channels_last && geometry.spatial > 1 ? x.to(MemoryFormat::ChannelsLast) : x.contiguous();
+}
 
 kernels::Normalize detail::norm_call(const Norm& norm, const Tensor& x, const Tensor& weight,
                                      const Tensor& statistics) {
@@ -201,11 +151,11 @@ Tensor detail::allocate_norm_statistics(const char* op, const Norm& norm, const 
 
 // Under `create_graph` the input's gradient is still fused, since gradient penalties differentiate it in
 // every step.
-void detail::norm_backward(GradContext& ctx, const char* op, const Norm& norm) {
+void detail::norm_backward(GradContext& ctx, const char* op, const Norm& norm, const Tensor& incoming) {
   const Tensor x = ctx.saved(kNormInput);
   const Tensor weight = ctx.saved(kNormWeight);
   const Tensor statistics = ctx.saved(kNormStatistics);
-  const Tensor g = ctx.grad().to(x.dtype()).contiguous();
+  const Tensor g = in_order_of(norm.geometry, incoming.to(x.dtype()));
   const bool affine = ctx.needs(kNormWeight) || ctx.needs(kNormBias);
   const Tensor dx = allocate_if(ctx.needs(kNormInput), x);
   Tensor dweight = allocate_channels_if(affine && !thread_modes.grad, norm, x);
@@ -237,10 +187,10 @@ void detail::norm_backward(GradContext& ctx, const char* op, const Norm& norm) {
 
 Normalized detail::normalize(const char* op, const Norm& norm, const Tensor& input,
                              const Tensor& given_weight, const Tensor& given_bias) {
-  const Tensor x = input.contiguous();
+  const Tensor x = in_order_of(norm.geometry, input);
   const Tensor weight = channel_values(given_weight, x.dtype());
   const Tensor bias = channel_values(given_bias, x.dtype());
-  const Tensor y = allocate(op, x.shape(), x.dtype(), x.device());
+  const Tensor y = allocate_like(op, x, x.dtype());
   if (x.numel() == 0) {
     const auto give_zeros = [](GradContext& ctx) {
       for (const int i : {kNormInput, kNormWeight, kNormBias}) {
@@ -254,7 +204,7 @@ Normalized detail::normalize(const char* op, const Norm& norm, const Tensor& inp
   call.bias = data(bias);
   call.y = data(y);
   kernels::dispatch(op, x.device(), call);
-  const auto backward = [op, norm](GradContext& ctx) { norm_backward(ctx, op, norm); };
+  const auto backward = [op, norm](GradContext& ctx) { norm_backward(ctx, op, norm, ctx.grad()); };
   return {record(op, y, {x, weight, bias}, {x, weight, statistics}, backward), statistics};
 }
 
@@ -273,34 +223,7 @@ Tensor group_norm(const Tensor& x, int64_t num_groups, const Tensor& weight, con
   if (num_groups < 1 || geometry.channels % num_groups != 0)
     fail("group_norm: the channels of ", x.shape(), " cannot be split into ", num_groups, " groups");
   check_norm_arguments("group_norm", x, geometry.channels, weight, bias, eps);
-  return normalize("group_norm", {geometry, eps}, x, weight, bias).output;
-}
-
-Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
-                  const Tensor& weight, const Tensor& bias, const BatchNormFuncOptions& options) {
-  const char* op = "batch_norm";
-  const NormGeometry geometry = channel_geometry(op, x, 0);
-  check_norm_arguments(op, x, geometry.channels, weight, bias, options.eps);
-  check_probability(op, "momentum", options.momentum);
-  for (const Tensor* running : {&running_mean, &running_var}) {
-    if (!running->defined() && (!options.training || running_mean.defined() || running_var.defined())) {
-      fail(op, ": running_mean and running_var are both needed, unless both are left out in training");
-    }
-    check_shape(op, "a running statistic", *running, geometry.channels);
-    check_same_device(op, x, *running);
-  }
-  if (const Tensor& count = options.num_batches_tracked; count.defined() && count.numel() != 1)
-    fail(op, ": num_batches_tracked must have one element, got ", count.shape());
-  check_same_device(op, x, options.num_batches_tracked);
-  if (!options.training)
-    return with_running_statistics(geometry, x, running_mean, running_var, weight, bias, options.eps);
-  if (geometry.set_size() == 1)
-    fail(op, ": training needs more than one value per channel, got ", x.shape(),
-         "; use a larger batch or eval()");
-  const Normalized result = normalize(op, {geometry, options.eps}, x, weight, bias);
-  if (running_mean.defined() && result.statistics.defined() && !is_recomputing())
-    update_running(running_mean, running_var, result.statistics, geometry.set_size(), options);
-  return result.output;
+  return normalize("group_norm", {geometry, eps}, x, weight, bias).output.to(format_of(x));
 }
 
 }  // namespace lockstep

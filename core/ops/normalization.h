@@ -1,6 +1,7 @@
 #pragma once
 
-// What the norms over rows (row_norm.cc) take from the general ones (normalization.cc).
+// What the norms over rows (row_norm.cc) and batch norm (batch_norm.cc) take from the general ones
+// (normalization.cc).
 
 #include <lockstep/core/autograd/node.h>
 #include <lockstep/kernels/calls/normalize.h>
@@ -20,6 +21,11 @@ struct Norm {
 void check_norm_arguments(const char* op, const Tensor& x, const Shape& channels, const Tensor& weight,
                           const Tensor& bias, double eps);
 
+/// For x[N, C, ...]. No `groups` means batch norm.
+kernels::NormGeometry channel_geometry(const char* op, const Tensor& x, int64_t groups);
+/// `x`, dense and in the order that the kernels expect of that geometry.
+Tensor in_order_of(const kernels::NormGeometry& geometry, const Tensor& x);
+
 /// A weight or a bias as the kernels take it for an input of `dtype`: flat, dense and in the compute type.
 Tensor channel_values(const Tensor& values, DType dtype);
 Tensor allocate_norm_statistics(const char* op, const Norm& norm, const Tensor& x);
@@ -35,6 +41,6 @@ struct Normalized {
 Normalized normalize(const char* op, const Norm& norm, const Tensor& input, const Tensor& given_weight,
                      const Tensor& given_bias);
 /// Its gradient function, which can be differentiated again.
-void norm_backward(GradContext& ctx, const char* op, const Norm& norm);
+void norm_backward(GradContext& ctx, const char* op, const Norm& norm, const Tensor& incoming);
 
 }  // namespace lockstep::detail

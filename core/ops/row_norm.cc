@@ -35,13 +35,14 @@ std::optional<DType> narrow_source_of(const Tensor& x) {
 }
 
 void row_norm_backward(GradContext& ctx, const char* op, const Norm& norm) {
-  if (thread_modes.grad) return norm_backward(ctx, op, norm);
+  if (thread_modes.grad) return norm_backward(ctx, op, norm, ctx.grad());
   const Tensor x = ctx.saved(kNormInput);
   const auto room = [&](const Shape& shape, DType dtype) {
     return allocate("backward", shape, dtype, x.device());
   };
   const auto runs_with = [&](const Tensor& y) { return kernels::RowNorm::runs_on(x.device(), {}, data(y)); };
-  const Tensor g = ctx.grad().is_contiguous() && runs_with(ctx.grad()) ? ctx.grad() : ctx.grad().clone();
+  Tensor g = ctx.grad().contiguous();
+  if (!runs_with(g)) g = g.clone();
   Tensor waiting;
   Tensor dx;
   Tensor narrow_dx;

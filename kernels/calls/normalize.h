@@ -8,13 +8,15 @@
 
 namespace lockstep::kernels {
 
-/// How contiguous x[batch, channels, spatial] falls into the sets that are normalised together.
+/// How dense x[batch, channels, spatial] falls into the sets that are normalised together.
 /// Layer norm is the case of one group and one position.
 struct NormGeometry {
   int64_t batch = 0;
   int64_t channels = 0;
   int64_t spatial = 1;
   int64_t groups = 0;  ///< per sample; 0 makes one set of each channel over the whole batch
+  /// It is stored as [batch, spatial, channels], which `offset` does not describe. Not for f64.
+  bool channels_last = false;
 
   constexpr bool per_channel() const { return groups == 0; }
   constexpr int64_t numel() const { return batch * channels * spatial; }
@@ -63,6 +65,15 @@ struct Normalize {
   bool centred = true;  ///< false takes the mean to be 0, which is RMS norm; only with layer norm's geometry
   /// `mean` and `inverse_std` are read instead of measured; only with batch norm's geometry.
   bool given_statistics = false;
+  /// y goes through a ReLU, after an optional `residual` that is laid out as x is. Only with batch norm's
+  /// geometry.
+  bool relu = false;
+  const void* residual = nullptr;
+
+  template <class C>
+  LOCKSTEP_HD C activated(C value) const {
+    return relu && value <= 0 ? 0 : value;
+  }
 
   /// If a set's squares overflow, it is measured again with its elements multiplied by this.
   template <class C>
@@ -89,13 +100,18 @@ struct Normalize {
   void on_cuda(cuda::Stream& stream) const;
 };
 
-/// The gradients of `forward`. Either `dx`, or `dweight` together with `dbias`, may be null.
+/// The gradients of `forward`. Either `dx`, or `dweight` together with `dbias`, may be null. Only with
+/// channels last may `forward` have a ReLU.
 struct NormalizeGrad {
   Normalize forward = {};
   const void* dy = nullptr;
   void* dx = nullptr;
   void* dweight = nullptr;
   void* dbias = nullptr;
+  /// For a ReLU after a residual: gets that residual's gradient, which is dy + `addend` where `forward.y` is
+  /// positive. Without it the ReLU's input is computed again, which saves reading y.
+  void* dresidual = nullptr;
+  const void* addend = nullptr;  ///< optional, and only with `dresidual`
 
   void on_cpu() const;
   void on_cuda(cuda::Stream& stream) const;

@@ -3,6 +3,7 @@
 
 #include <lockstep/kernels/calls/normalize.h>
 #include <lockstep/kernels/cpu/convert.h>
+#include <lockstep/kernels/cpu/normalize_columns.h>
 #include <lockstep/kernels/cpu/parallel.h>
 #include <lockstep/kernels/cpu/sum.h>
 
@@ -86,21 +87,6 @@ void measure(const Normalize& call, const T* x, int64_t set) {
   call.write_statistics(set, moments.mean / shrink, moments.variance, shrink);
 }
 
-/// With one position per channel, a channel's elements are far apart, so this goes along the samples' rows.
-template <class T>
-void apply_statistics_by_rows(const Normalize& call, const T* x, const T* weight, const T* bias, T* y) {
-  const int64_t channels = call.geometry.channels;
-  const auto* mean = static_cast<const T*>(call.mean);
-  const auto* inverse_std = static_cast<const T*>(call.inverse_std);
-  parallel_for(call.geometry.batch, channels, [=](int64_t begin, int64_t end) {
-    for (int64_t at = begin * channels; at < end * channels; at += channels) {
-#pragma omp simd
-      for (int64_t c = 0; c < channels; ++c)
-        y[at + c] = (x[at + c] - mean[c]) * inverse_std[c] * weight[c] + bias[c];
-    }
-  });
-}
-
 template <class T>
 void normalize(const Normalize& call) {
   const NormGeometry& g = call.geometry;
@@ -108,10 +94,7 @@ void normalize(const Normalize& call) {
   const Widened<T> output(call.y, call.dtype, g.numel());
   const std::vector<T> weights = per_channel<T>(call, call.weight, 1);
   const std::vector<T> biases = per_channel<T>(call, call.bias, 0);
-  if (call.given_statistics && g.spatial == 1) {
-    apply_statistics_by_rows(call, input.data(), weights.data(), biases.data(), output.data());
-    return output.commit();
-  }
+  const auto residual = Widened<T>::input(call.residual, call.dtype, g.numel());
   parallel_for(g.sets(), kPasses * g.set_size(), [&](int64_t begin, int64_t end) {
     const T* x = input.data();
     const T* weight = weights.data();
@@ -119,8 +102,16 @@ void normalize(const Normalize& call) {
     for (int64_t set = begin; set < end; ++set) {
       if (!call.given_statistics) measure(call, x, set);
       const Standardizer<T> standard(call, set);
-      write_set(g, set, output.data(),
-                [=](int64_t at, int64_t c) { return standard(x[at]) * weight[c] + bias[c]; });
+      const auto affine = [=](int64_t at, int64_t c) { return standard(x[at]) * weight[c] + bias[c]; };
+      const auto relu = [](T value) { return value <= 0 ? 0 : value; };
+      if (const T* added = residual.data()) {
+        write_set(g, set, output.data(),
+                  [=](int64_t at, int64_t c) { return relu(affine(at, c) + added[at]); });
+      } else if (call.relu) {
+        write_set(g, set, output.data(), [=](int64_t at, int64_t c) { return relu(affine(at, c)); });
+      } else {
+        write_set(g, set, output.data(), affine);
+      }
     }
   });
   output.commit();
@@ -180,10 +171,12 @@ void affine_gradients(const NormalizeGrad& call, const T* x, const T* dy) {
 }  // namespace cpu
 
 void Normalize::on_cpu() const {
+  if (geometry.channels_last) return cpu::normalize_columns(*this);
   cpu::visit_real(dtype, [&]<class T>(T) { cpu::normalize<T>(*this); });
 }
 
 void NormalizeGrad::on_cpu() const {
+  if (forward.geometry.channels_last) return cpu::normalize_columns_grad(*this);
   cpu::visit_real(forward.dtype, [&]<class T>(T) {
     const auto x = cpu::Widened<T>::input(forward.x, forward.dtype, forward.geometry.numel());
     const auto incoming = cpu::Widened<T>::input(dy, forward.dtype, forward.geometry.numel());

@@ -1,7 +1,6 @@
 #pragma once
 
-// Where the elements of a normalisation's sets and channels lie. A pack never crosses a run, so it has one
-// channel and one set.
+// Where the elements of a normalisation's sets and channels lie, with channels first.
 
 #include <lockstep/kernels/calls/normalize.h>
 #include <lockstep/kernels/cuda/pack.cuh>
@@ -32,15 +31,21 @@ LOCKSTEP_KERNEL_CODE Place place_at(const NormGeometry& geometry, int64_t offset
   return {offset, channel, geometry.set_of(run / geometry.channels, channel)};
 }
 
+/// The most aligned packs that a run touches.
+constexpr int64_t packs_per_run(const NormGeometry& geometry, int width) {
+  return geometry.spatial % width == 0 ? geometry.spatial / width
+                                       : (geometry.spatial + 2 * width - 2) / width;
+}
+
 // One of `outer` and `inner` is always 1, so a line's number is the sum of its two indices.
 inline Lines channel_lines(const NormGeometry& geometry, int width) {
   if (geometry.spatial == 1) return {1, geometry.batch, geometry.channels};
-  return {geometry.channels, geometry.batch * geometry.spatial / width, 1};
+  return {geometry.channels, geometry.batch * packs_per_run(geometry, width), 1};
 }
 
 inline Lines set_lines(const NormGeometry& geometry, int width) {
   return geometry.per_channel() ? channel_lines(geometry, width)
-                                : Lines{geometry.sets(), geometry.set_size() / width, 1};
+                                : Lines{geometry.sets(), geometry.runs() * packs_per_run(geometry, width), 1};
 }
 
 template <class C>
@@ -53,6 +58,7 @@ struct Statistics {
   C mean;
   C scale;
 
+  Statistics() = default;
   LOCKSTEP_KERNEL_CODE Statistics(const Normalize& call, int64_t set)
       : mean(static_cast<const C*>(call.mean)[set]), scale(static_cast<const C*>(call.inverse_std)[set]) {}
 

@@ -1,37 +1,94 @@
-// Batch and group norm. Their sets can be few and huge, so the sums are spread over the whole device and
-// the elementwise part is a launch of its own.
+// Batch and group norm with channels first. Their sets can be few and huge, so the sums are spread over the
+// whole device and the elementwise part is a launch of its own.
 
 #include <lockstep/kernels/cuda/layer_norm.h>
-#include <lockstep/kernels/cuda/norm_sets.cuh>
+#include <lockstep/kernels/cuda/norm_sums.cuh>
+#include <lockstep/kernels/cuda/normalize_columns.h>
 
 namespace lockstep::kernels {
 namespace cuda {
 namespace {
 
-/// How many elements there are, their mean, and the sum of their squared distances from it.
-template <class C>
-struct Spread {
-  C count;
-  C mean;
-  C squares;
-  C shrunk_squares;  ///< of the distances times `Normalize::shrink_factor`, in case `squares` overflows
+/// An aligned pack, of which only some elements may belong to the run: runs of 7 x 7 start anywhere.
+template <class T, int N>
+struct RunPack {
+  Place run;
+  int64_t start;
+
+  /// Load `position` of a line of `set_lines`, or of `channel_lines`.
+  LOCKSTEP_KERNEL_CODE RunPack(const NormGeometry& geometry, bool by_channel, int64_t line,
+                               int64_t position) {
+    const int64_t packs = packs_per_run(geometry, N);
+    const int64_t element = position / packs * geometry.spatial;
+    run = by_channel ? place_in_channel(geometry, line, element) : place_in_set(geometry, line, element);
+    start = (run.offset / N + position % packs) * N;
+  }
+
+  LOCKSTEP_KERNEL_CODE bool has(const NormGeometry& geometry, int k) const {
+    return start + k >= run.offset && start + k < run.offset + geometry.spatial;
+  }
+
+  LOCKSTEP_KERNEL_CODE Pack<Compute<T>, N> load(const NormGeometry& geometry, const void* data) const {
+    if (start + N <= geometry.numel()) return load_pack<T, N>(data, start);
+    Pack<Compute<T>, N> pack;
+    LOCKSTEP_UNROLL
+    for (int k = 0; k < N; ++k) pack[k] = has(geometry, k) ? load_pack<T, 1>(data, start + k)[0] : 0;
+    return pack;
+  }
 };
+
+/// Calls `body(k, factors)` for a pack's elements, with `factors_of(channel, set)` of the run that each is
+/// in.
+template <int N, class FactorsOf, class Body>
+LOCKSTEP_KERNEL_CODE void for_each_in_pack(const NormGeometry& geometry, int64_t offset,
+                                           const FactorsOf& factors_of, const Body& body) {
+  const int64_t run = offset / geometry.spatial;
+  int64_t sample = run / geometry.channels;
+  int64_t channel = run - sample * geometry.channels;
+  int64_t next_run = (run + 1) * geometry.spatial - offset;
+  auto factors = factors_of(channel, geometry.set_of(sample, channel));
+  LOCKSTEP_UNROLL
+  for (int k = 0; k < N; ++k) {
+    if (k > 0 && k == next_run) {
+      next_run += geometry.spatial;
+      channel = channel + 1 < geometry.channels ? channel + 1 : 0;
+      sample += channel == 0 ? 1 : 0;
+      factors = factors_of(channel, geometry.set_of(sample, channel));
+    }
+    body(k, factors);
+  }
+}
+
+/// As `visit_rows`. With one position per channel, a pack would have one element to sum.
+template <class Body>
+void visit_runs(const Normalize& call, bool arrays_aligned, const Body& body) {
+  visit_rows(call.dtype, call.geometry.spatial == 1 ? 1 : 0, arrays_aligned, body);
+}
 
 template <class T, int N>
 struct Spreads {
   Normalize call;
 
   LOCKSTEP_KERNEL_CODE Spread<Compute<T>> operator()(int64_t outer, int64_t position, int64_t inner) const {
-    const auto x = load_pack<T, N>(call.x, place_in_set(call.geometry, outer + inner, position * N).offset);
     using C = Compute<T>;
-    Spread<C> spread{N, 0, 0, 0};
-    // Measured from the first element, so that equal elements have exactly their value as their mean.
-    LOCKSTEP_UNROLL
-    for (int k = 1; k < N; ++k) spread.mean += x[k] / N - x[0] / N;
-    spread.mean += x[0];
+    const NormGeometry& geometry = call.geometry;
+    const RunPack<T, N> pack(geometry, false, outer + inner, position);
+    const auto x = pack.load(geometry, call.x);
+    Spread<C> spread{};
+    C origin = 0;
     LOCKSTEP_UNROLL
     for (int k = 0; k < N; ++k) {
-      const C distance = x[k] - spread.mean;
+      origin = pack.has(geometry, k) ? x[k] : origin;
+      spread.count += pack.has(geometry, k) ? 1 : 0;
+    }
+    if (spread.count == 0) return spread;
+    // Measured from one of the elements, so that equal ones have exactly their value as their mean.
+    LOCKSTEP_UNROLL
+    for (int k = 0; k < N; ++k) spread.mean += pack.has(geometry, k) ? x[k] / N - origin / N : 0;
+    spread.mean = origin + spread.mean * (N / spread.count);
+    LOCKSTEP_UNROLL
+    for (int k = 0; k < N; ++k) {
+      const C distance = pack.has(geometry, k) ? x[k] - spread.mean : 0;
       const C shrunk = distance * Normalize::shrink_factor<C>();
       spread.squares += distance * distance;
       spread.shrunk_squares += shrunk * shrunk;
@@ -40,61 +97,33 @@ struct Spreads {
   }
 };
 
-// Merging spreads gives the variance in one pass over memory, without the cancellation of a sum of squares.
-template <class C>
-struct MeansAndVariances {
-  using State = Spread<C>;
-  Normalize call;
-
-  LOCKSTEP_KERNEL_CODE State none() const { return {}; }
-  LOCKSTEP_KERNEL_CODE State merge(State a, State b) const {
-    const C count = a.count + b.count;
-    const C share = count == 0 ? 0 : b.count / count;
-    const C gap = b.mean - a.mean;
-    const C pairs = a.count * share;
-    const C shrunk = gap * Normalize::shrink_factor<C>();
-    return {count, a.mean + gap * share, a.squares + b.squares + gap * pairs * gap,
-            a.shrunk_squares + b.shrunk_squares + shrunk * pairs * shrunk};
-  }
-  LOCKSTEP_KERNEL_CODE void write(int64_t line, State spread) const {
-    const bool fits = std::isfinite(spread.squares);
-    call.write_statistics(line, spread.mean, (fits ? spread.squares : spread.shrunk_squares) / spread.count,
-                          fits ? 1 : Normalize::shrink_factor<C>());
-  }
-};
-
 // Streams through x once; the statistics and weights are few, and stay in cache.
 template <class T, int N>
 LOCKSTEP_KERNEL __launch_bounds__(kBlock) normalize_kernel(Normalize call) {
   using C = Compute<T>;
-  for (int64_t offset = thread_index() * N; offset < call.geometry.numel(); offset += thread_count() * N) {
-    const Place place = place_at(call.geometry, offset);
-    const Statistics<C> statistics(call, place.set);
-    const C weight = entry_or<C>(call.weight, place.channel, 1);
-    const C bias = entry_or<C>(call.bias, place.channel, 0);
-    auto x = load_pack<T, N>(call.x, offset);
-    LOCKSTEP_UNROLL
-    for (int k = 0; k < N; ++k) x[k] = statistics.normalized(x[k]) * weight + bias;
-    store_pack<T>(call.y, offset, x);
-  }
+  const auto affine_of = [&](int64_t channel, int64_t set) { return Affine<C>(call, channel, set); };
+  for_each_pack<N>(
+      thread_index(), thread_count(), call.geometry.numel(), true, [&]<int M>(Width<M>, int64_t offset) {
+        auto x = load_pack<T, M>(call.x, offset);
+        // Adding -0 changes no value, not even -0.
+        const auto residual = load_pack_or<T, M>(call.residual, offset, -C{0});
+        for_each_in_pack<M>(call.geometry, offset, affine_of, [&](int k, const Affine<C>& affine) {
+          x[k] = call.activated(affine(x[k]) + residual[k]);
+        });
+        store_pack<T>(call.y, offset, x);
+      });
 }
 
 void normalize(const Normalize& call, const Stream& stream) {
   const NormGeometry& geometry = call.geometry;
+  if (geometry.channels_last) return normalize_columns(call, stream);
   if (is_layer_norm(geometry)) return layer_norm(call, stream);
-  visit_rows(call.dtype, geometry.spatial, aligned(call.x, call.y), [&]<class T, int N>(T, Width<N>) {
+  visit_runs(call, aligned(call.x, call.y, call.residual), [&]<class T, int N>(T, Width<N>) {
     if (!call.given_statistics)
       reduce_lines(stream, set_lines(geometry, N), Spreads<T, N>{call}, MeansAndVariances<Compute<T>>{call});
-    launch<normalize_kernel<T, N>>(grid_for(stream, geometry.numel() / N), stream, call);
+    launch<normalize_kernel<T, N>>(grid_for(stream, ceil_div(geometry.numel(), N)), stream, call);
   });
 }
-
-/// The sums of g and of g * z, where z is the normalised x.
-template <class C>
-struct Sums {
-  C g;
-  C gz;
-};
 
 // By channel g is dy, and the sums are the gradients of bias and weight. By set g is dy * weight.
 template <class T, int N>
@@ -105,61 +134,41 @@ struct GradientTerms {
   LOCKSTEP_KERNEL_CODE Sums<Compute<T>> operator()(int64_t outer, int64_t position, int64_t inner) const {
     using C = Compute<T>;
     const Normalize& forward = call.forward;
-    const Place place = by_channel ? place_in_channel(forward.geometry, outer + inner, position * N)
-                                   : place_in_set(forward.geometry, outer + inner, position * N);
-    const Statistics<C> statistics(forward, place.set);
-    const auto x = load_pack<T, N>(forward.x, place.offset);
-    const auto dy = load_pack<T, N>(call.dy, place.offset);
+    const RunPack<T, N> pack(forward.geometry, by_channel, outer + inner, position);
+    const Statistics<C> statistics(forward, pack.run.set);
+    const auto x = pack.load(forward.geometry, forward.x);
+    const auto dy = pack.load(forward.geometry, call.dy);
     Sums<C> sums{};
     LOCKSTEP_UNROLL
-    for (int k = 0; k < N; ++k) sums = {sums.g + dy[k], sums.gz + dy[k] * statistics.normalized(x[k])};
-    const C weight = entry_or<C>(by_channel ? nullptr : forward.weight, place.channel, 1);
+    for (int k = 0; k < N; ++k) {
+      if (pack.has(forward.geometry, k))
+        sums = {sums.g + dy[k], sums.gz + dy[k] * statistics.normalized(x[k])};
+    }
+    const C weight = entry_or<C>(by_channel ? nullptr : forward.weight, pack.run.channel, 1);
     return {sums.g * weight, sums.gz * weight};
   }
 };
 
-template <class C>
-struct SumArrays {
-  using State = Sums<C>;
-  C* g;
-  C* gz;
-
-  LOCKSTEP_KERNEL_CODE State none() const { return {}; }
-  LOCKSTEP_KERNEL_CODE State merge(State a, State b) const { return {a.g + b.g, a.gz + b.gz}; }
-  LOCKSTEP_KERNEL_CODE void write(int64_t line, State sums) const {
-    g[line] = sums.g;
-    gz[line] = sums.gz;
-  }
-};
-
-// dx = (g - mean(g) - z * mean(g * z)) / deviation. Batch norm's sets are its channels, so it takes the
-// sums by channel, which lack only the weight, and saves a pass over memory.
 template <class T, int N>
 LOCKSTEP_KERNEL __launch_bounds__(kBlock)
     normalize_grad_kernel(NormalizeGrad call, SumArrays<Compute<T>> sums) {
   using C = Compute<T>;
   const Normalize& forward = call.forward;
-  const NormGeometry& geometry = forward.geometry;
-  for (int64_t offset = thread_index() * N; offset < geometry.numel(); offset += thread_count() * N) {
-    const Place place = place_at(geometry, offset);
-    const Statistics<C> statistics(forward, place.set);
-    const C weight = entry_or<C>(forward.weight, place.channel, 1);
-    const C share = (geometry.per_channel() ? weight : 1) / static_cast<C>(geometry.set_size());
-    const C mean_g = sums.g[place.set] * share;
-    const C mean_gz = sums.gz[place.set] * share;
-    const auto x = load_pack<T, N>(forward.x, offset);
-    auto dy = load_pack<T, N>(call.dy, offset);
-    LOCKSTEP_UNROLL
-    for (int k = 0; k < N; ++k)
-      dy[k] = (dy[k] * weight - mean_g - statistics.normalized(x[k]) * mean_gz) * statistics.scale;
-    store_pack<T>(call.dx, offset, dy);
-  }
+  const auto slope_of = [&](int64_t channel, int64_t set) { return Slope<C>(forward, sums, channel, set); };
+  for_each_pack<N>(thread_index(), thread_count(), forward.geometry.numel(), true,
+                   [&]<int M>(Width<M>, int64_t offset) {
+                     const auto x = load_pack<T, M>(forward.x, offset);
+                     auto dy = load_pack<T, M>(call.dy, offset);
+                     for_each_in_pack<M>(forward.geometry, offset, slope_of,
+                                         [&](int k, const Slope<C>& slope) { dy[k] = slope(x[k], dy[k]); });
+                     store_pack<T>(call.dx, offset, dy);
+                   });
 }
 
 void normalize_grad(const NormalizeGrad& call, const Stream& stream) {
   const NormGeometry& geometry = call.forward.geometry;
-  const bool packed = aligned(call.forward.x, call.dy, call.dx);
-  visit_rows(call.forward.dtype, geometry.spatial, packed, [&]<class T, int N>(T, Width<N>) {
+  if (geometry.channels_last) return normalize_columns_grad(call, stream);
+  visit_runs(call.forward, aligned(call.forward.x, call.dy, call.dx), [&]<class T, int N>(T, Width<N>) {
     using C = Compute<T>;
     SumArrays<C> sums{static_cast<C*>(call.dbias), static_cast<C*>(call.dweight)};
     if (call.dweight != nullptr)
@@ -172,7 +181,7 @@ void normalize_grad(const NormalizeGrad& call, const Stream& stream) {
       sums = {scratch.data<C>(), scratch.data<C>() + geometry.sets()};
       reduce_lines(stream, set_lines(geometry, N), GradientTerms<T, N>{call, geometry.per_channel()}, sums);
     }
-    launch<normalize_grad_kernel<T, N>>(grid_for(stream, geometry.numel() / N), stream, call, sums);
+    launch<normalize_grad_kernel<T, N>>(grid_for(stream, ceil_div(geometry.numel(), N)), stream, call, sums);
   });
 }
 
