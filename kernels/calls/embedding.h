@@ -11,11 +11,13 @@ namespace lockstep::kernels {
 /// out[r] is alpha times the sum of each dy[i] with indices[i] == r, for contiguous, non-empty dy[count,
 /// width]. Both backends add in the order that `SortedLookups` describes, and so give the same bits.
 struct EmbeddingGrad {
+  static constexpr int64_t kNoPadding = INT64_MIN;
+
   DType dtype = DType::F32;
   int64_t count = 0;
   int64_t width = 0;
   IndexedDim rows = {};
-  int64_t padding = -1;  ///< a row that stays zero
+  int64_t padding = kNoPadding;  ///< an index that is left out
   const int64_t* indices = nullptr;
   const void* dy = nullptr;
   void* out = nullptr;      ///< in the compute type
@@ -46,7 +48,7 @@ struct SortedLookups {
   /// What lookup i is sorted by. No two keys are equal.
   LOCKSTEP_KERNEL_CODE int64_t key(const EmbeddingGrad& call, int64_t i) const {
     const int64_t index = call.indices[i];
-    return (call.rows.admits(index) && index != call.padding ? index : no_row) << position_bits | i;
+    return (index != call.padding && call.rows.admits(index) ? index : no_row) << position_bits | i;
   }
 
   LOCKSTEP_HD int64_t chunk() const { return int64_t{1} << chunk_bits; }

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <bit>
-
 #include <lockstep/kernels/device.h>
 #include <lockstep/kernels/math/element.h>
 #include <lockstep/kernels/math/walk.h>
@@ -49,8 +46,8 @@ struct Gather {
   }
 };
 
-/// The transpose of `Gather`. An item owns one line of the output along `dim` (or every `parts`-th
-/// element of it) and adds to it in order, so the sum is deterministic and needs no atomics.
+/// The transpose of `Gather`. An item owns one line of the output along `dim`, or one part of it, and adds to
+/// it in order, so the sum is deterministic and needs no atomics.
 struct ScatterAdd {
   void* out = nullptr;  ///< in the source's compute type
   const void* source = nullptr;
@@ -60,16 +57,14 @@ struct ScatterAdd {
   int64_t length = 0;  ///< of the source and the indices along `dim`
   int64_t index_stride = 0;
   int64_t source_stride = 0;
-  int64_t parts = 1;   ///< a power of two
+  int64_t parts = 1;
   Walk<3> lines = {};  ///< the indices, the source and the output, without `dim`
+  /// If not 0, a part is a stretch of the source, and has an output of its own, this far from the one before.
+  /// Otherwise it is a stretch of the output, and looks through all the indices.
+  int64_t part_stride = 0;
 
-  /// Few lines would leave most of a GPU idle, so there each is shared by threads that own different rows.
-  static int64_t parts_per_line(Device device, int64_t lines, int64_t rows) {
-    constexpr int64_t kEnoughThreads = 32768;
-    if (device.is_cpu()) return 1;
-    return static_cast<int64_t>(std::bit_floor(
-        static_cast<uint64_t>(std::max<int64_t>(1, std::min(rows / 8, kEnoughThreads / lines)))));
-  }
+  /// Whether so few lines would leave most of a GPU idle.
+  static bool would_idle(Device device, int64_t lines) { return device.is_cuda() && lines < (1 << 17); }
 
   LOCKSTEP_KERNEL_CODE void operator()(int64_t i) const {
     if (!is_floating_point(source_dtype)) return add<int64_t>(i);
@@ -81,12 +76,33 @@ struct ScatterAdd {
     const int64_t part = i / lines.numel;
     int64_t offsets[3];
     lines.locate(i - part * lines.numel, offsets);
-    for (int64_t j = 0; j < length; ++j) {
+    const bool shares_source = part_stride != 0;
+    const int64_t low = shares_source ? 0 : dim.size * part / parts;
+    const int64_t high = shares_source ? dim.size : dim.size * (part + 1) / parts;
+    const int64_t end = shares_source ? length * (part + 1) / parts : length;
+    for (int64_t j = shares_source ? length * part / parts : 0; j < end; ++j) {
       const int64_t index = indices[offsets[0] + j * index_stride];
-      if ((index & (parts - 1)) != part || !dim.admits(index)) continue;
-      static_cast<T*>(out)[offsets[2] + index * dim.stride] +=
+      if (!dim.admits(index) || index < low || index >= high) continue;
+      static_cast<T*>(out)[part * part_stride + offsets[2] + index * dim.stride] +=
           load<T>(source, source_dtype, offsets[1] + j * source_stride);
     }
+  }
+};
+
+/// Restates a scatter for `EmbeddingGrad`: item i writes where row i of the source goes, or `nowhere` for a
+/// bad index.
+struct ScatterRows {
+  int64_t* rows = nullptr;
+  const int64_t* indices = nullptr;
+  IndexedDim dim = {};
+  Walk<2> walk = {};  ///< the indices, then the output with a zero stride along `dim`; its strides count rows
+  int64_t nowhere = 0;
+
+  LOCKSTEP_KERNEL_CODE void operator()(int64_t i) const {
+    int64_t offsets[2];
+    walk.locate(i, offsets);
+    const int64_t index = indices[offsets[0]];
+    rows[i] = dim.admits(index) ? offsets[1] + index * dim.stride : nowhere;
   }
 };
 

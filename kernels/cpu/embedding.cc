@@ -9,13 +9,30 @@ namespace lockstep::kernels {
 namespace cpu {
 namespace {
 
+/// Sorts stretches side by side, and then merges neighbours until one is left.
+void sort_in_parallel(std::vector<int64_t>& keys) {
+  constexpr int64_t kShortestStretch = 4096;
+  const int64_t count = std::ssize(keys);
+  const auto at = [&](int64_t i) { return keys.begin() + std::min(i, count); };
+  int64_t length = std::max(kShortestStretch, ceil_div(count, get_num_threads()));
+  parallel_for(ceil_div(count, length), kGrain, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) std::sort(at(i * length), at((i + 1) * length));
+  });
+  for (; length < count; length *= 2) {
+    parallel_for(ceil_div(count, 2 * length), kGrain, [&](int64_t begin, int64_t end) {
+      for (int64_t i = 2 * begin; i < 2 * end; i += 2)
+        std::inplace_merge(at(i * length), at((i + 1) * length), at((i + 2) * length));
+    });
+  }
+}
+
 template <class T>
 void embedding_grad(const EmbeddingGrad& call) {
   const int64_t width = call.width;
   SortedLookups sorted(call);
   std::vector<int64_t> keys(call.count);
   for (int64_t i = 0; i < call.count; ++i) keys[i] = sorted.key(call, i);
-  std::ranges::sort(keys);
+  sort_in_parallel(keys);
   sorted.keys = keys.data();
 
   const auto dy = Widened<T>::input(call.dy, call.dtype, call.count * width);

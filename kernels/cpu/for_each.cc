@@ -22,6 +22,7 @@ void ForEach<Body>::on_cpu() const {
 
 template void ForEach<Gather>::on_cpu() const;
 template void ForEach<ScatterAdd>::on_cpu() const;
+template void ForEach<ScatterRows>::on_cpu() const;
 template void ForEach<Iota>::on_cpu() const;
 template void ForEach<RandomFill>::on_cpu() const;
 template void ForEach<RandomAdvance>::on_cpu() const;

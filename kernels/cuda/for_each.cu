@@ -25,6 +25,7 @@ void ForEach<Body>::on_cuda(cuda::Stream& stream) const {
 
 template void ForEach<Gather>::on_cuda(cuda::Stream&) const;
 template void ForEach<ScatterAdd>::on_cuda(cuda::Stream&) const;
+template void ForEach<ScatterRows>::on_cuda(cuda::Stream&) const;
 template void ForEach<Iota>::on_cuda(cuda::Stream&) const;
 template void ForEach<RandomFill>::on_cuda(cuda::Stream&) const;
 template void ForEach<RandomAdvance>::on_cuda(cuda::Stream&) const;
