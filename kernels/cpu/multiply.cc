@@ -1,6 +1,7 @@
 // The only file that includes Eigen, which is slow to compile.
 
 #include <lockstep/kernels/cpu/multiply.h>
+#include <lockstep/kernels/cpu/multiply_panels.h>
 #include <lockstep/kernels/cpu/onednn/matmul.h>
 #include <lockstep/kernels/math/element.h>
 #include <lockstep/kernels/runtime/runtime.h>
@@ -81,6 +82,7 @@ void multiply_add(int64_t m, int64_t n, int64_t k, T alpha, Factor<T> a, Factor<
                                   .out = out,
                                   .out_row_stride = out_row_stride}))
       return;
+    if (alpha == 1 && try_multiply_panels(m, n, k, a, b, out, out_row_stride)) return;
   }
   if (n == 1)
     return multiply_vector(m, k, alpha, a, b.data, b.transposed ? 1 : b.row_stride, out, out_row_stride);
