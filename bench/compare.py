@@ -14,7 +14,7 @@ import chart
 
 BENCH = Path(__file__).resolve().parent
 STEPS = ["mlp_step", "wgan_gp_iteration", "t5_step"]
-MODELS = ["gpt2_step", "gpt2_step_fused", "long_context", "resnet18_step", "resnet50_step"]
+MODELS = ["gpt2_step", "gpt2_step_fused", "long_context", "resnet18_step", "resnet50_step", "resnet50_step_fused"]
 NAMES = ["update_large", "update_many", *STEPS, *MODELS]
 # The updates have no forward to compile, and torch.compile has no second derivative for the gradient penalty.
 COMPILABLE = [*MODELS, "t5_step", "mlp_step"]
@@ -165,7 +165,7 @@ def main() -> None:
     args = parser.parse_args()
     choices = COMPILABLE if args.compile else PARTS
     # At a CPU's speed, ResNet-50 would only repeat what ResNet-18 shows.
-    parts = args.parts or [part for part in choices if part != "resnet50_step" or args.device != "cpu"]
+    parts = args.parts or [part for part in choices if "resnet50" not in part or args.device != "cpu"]
     for part in parts:
         if part not in choices:
             parser.error(f"unknown part '{part}'; choose from {', '.join(choices)}")

@@ -149,6 +149,7 @@ WORKLOADS: dict[str, tuple[Callable[[Setup], Run], int, int]] = {
 "long_context": (long_context, 2, 5),
     "resnet18_step": (lambda setup: train_resnet(setup, resnet18()), 2, 5),
     "resnet50_step": (lambda setup: train_resnet(setup, resnet50()), 2, 5),
+    "resnet50_step_fused": (lambda setup: train_resnet(setup, resnet50()), 2, 5),
 }
 
 

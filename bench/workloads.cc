@@ -129,16 +129,18 @@ void long_context(const Setup& setup) {
              on_gpu ? 4 : 1);
 }
 
-void train_resnet(const Setup& setup, resnet::Model model) {
+void train_resnet(const Setup& setup, resnet::Model model, bool fused = false) {
   model.to(setup.device);
+  model.to(MemoryFormat::ChannelsLast);
   const int64_t batch = setup.device.is_cuda() ? 256 : 16;
-  const Tensor images = randn({batch, 3, 224, 224}, {.device = setup.device});
+  const Tensor images = randn({batch, 3, 224, 224}, {.device = setup.device}).to(MemoryFormat::ChannelsLast);
   const Tensor labels = randint(0, resnet::kClasses, {batch}, {.device = setup.device});
-  train(setup, model, [&] { return cross_entropy(model(images), labels); });
+  train(setup, model, [&] { return cross_entropy(model(images, fused), labels); });
 }
 
 void resnet18_step(const Setup& setup) { train_resnet(setup, resnet::resnet18()); }
 void resnet50_step(const Setup& setup) { train_resnet(setup, resnet::resnet50()); }
+void resnet50_step_fused(const Setup& setup) { train_resnet(setup, resnet::resnet50(), /*fused=*/true); }
 
 }  // namespace
 
@@ -153,7 +155,8 @@ const std::vector<Workload>& workloads() {
       {"gpt2_step_fused", gpt2_step_fused, {.warm_up = 2, .timed = 5}},
       {"long_context", long_context, {.warm_up = 2, .timed = 5}},
       {"resnet18_step", resnet18_step, {.warm_up = 2, .timed = 5}},
-      {"resnet50_step", resnet50_step, {.warm_up = 2, .timed = 5}}};
+      {"resnet50_step", resnet50_step, {.warm_up = 2, .timed = 5}},
+      {"resnet50_step_fused", resnet50_step_fused, {.warm_up = 2, .timed = 5}}};
   return all;
 }
 

@@ -9,6 +9,7 @@
 #include <lockstep/kernels/calls/gemm.h>
 #include <lockstep/kernels/calls/map.h>
 #include <lockstep/kernels/calls/normalize.h>
+#include <lockstep/kernels/calls/pooling.h>
 #include <lockstep/kernels/calls/reduce.h>
 #include <lockstep/kernels/calls/rotary.h>
 #include <lockstep/kernels/calls/row_norm.h>
@@ -279,8 +280,39 @@ Case gemm(const std::string& layout, DType dtype, int64_t batch, int64_t m, int6
   return {name_of("gemm_" + layout, dtype, {batch, m, n, k}), 2 * batch * m * n * k, prepare, dtype};
 }
 
+std::string format_suffix(bool channels_last) { return channels_last ? "_last" : ""; }
+
+/// ResNet's max pool and its gradient.
+void add_pooling(Cases& cases, DType dtype, const Sizes& sizes, bool channels_last) {
+  const int64_t side = sizes.image_side;
+  const kernels::SlidingWindow window{
+      .input = side, .output = (side + 1) / 2, .size = 3, .stride = 2, .padding = 1};
+  const int64_t planes = sizes.batch * sizes.channels;
+  const int64_t pixels = planes * side * side;
+  const int64_t windows = planes * window.output * window.output;
+  for (const bool is_gradient : {false, true}) {
+    const auto prepare = [=](Arrays& arrays) {
+      return arrays.launcher(
+          kernels::Pool{.kind = is_gradient ? kernels::Pool::Kind::Spread : kernels::Pool::Kind::Max,
+                        .dtype = dtype,
+                        .batch = channels_last ? sizes.batch : 1,
+                        .channels = channels_last ? sizes.channels : planes,
+                        .channels_last = channels_last,
+                        .rows = window,
+                        .columns = window,
+                        .in = arrays.random(dtype, is_gradient ? windows : pixels),
+                        .out = arrays.zeros(dtype, is_gradient ? pixels : windows),
+                        .chosen = arrays.zeros(DType::U8, windows)});
+    };
+    const std::string kernel = concat("max_pool", format_suffix(channels_last), is_gradient ? "_grad" : "");
+    cases.push_back({name_of(kernel, dtype, {sizes.batch, sizes.channels, side, side}),
+                     (pixels + windows) * element_size(dtype) + windows, prepare});
+  }
+}
+
 /// A convolution with a padding of 1 that keeps the number of channels, and its two gradients.
-void add_convolution(Cases& cases, DType dtype, const Sizes& sizes, int64_t taps, int64_t stride) {
+void add_convolution(Cases& cases, DType dtype, const Sizes& sizes, int64_t taps, int64_t stride,
+                     bool channels_last = false, bool depthwise = false) {
   using Result = kernels::Convolution::Result;
   const int64_t side = sizes.image_side;
   const kernels::SlidingWindow window{
@@ -288,8 +320,10 @@ void add_convolution(Cases& cases, DType dtype, const Sizes& sizes, int64_t taps
   const kernels::ConvGeometry geometry{.batch = sizes.batch,
                                        .in_channels = sizes.channels,
                                        .out_channels = sizes.channels,
+                                       .groups = depthwise ? sizes.channels : 1,
                                        .rows = window,
-                                       .columns = window};
+                                       .columns = window,
+                                       .channels_last = channels_last};
   const int64_t planes = sizes.batch * sizes.channels;
   const auto add = [&](const char* suffix, Result result) {
     const auto prepare = [=](Arrays& arrays) {
@@ -301,7 +335,8 @@ void add_convolution(Cases& cases, DType dtype, const Sizes& sizes, int64_t taps
                                .w = arrays.random(dtype, geometry.out_channels * geometry.patch()),
                                .y = arrays.random(dtype, planes * geometry.out_pixels())});
     };
-    const std::string kernel = concat("conv_k", taps, 's', stride, suffix);
+    const std::string kernel =
+        concat(depthwise ? "depthwise_k" : "conv_k", taps, 's', stride, format_suffix(channels_last), suffix);
     cases.push_back({name_of(kernel, dtype, {sizes.batch, sizes.channels, side, side}),
                      2 * planes * geometry.out_pixels() * geometry.patch(), prepare, dtype});
   };
@@ -360,6 +395,13 @@ Cases op_cases(const Sizes& sizes, lockstep::Device device) {
   const int64_t pixels = sizes.image_side * sizes.image_side;
   add_norm(cases, "batch_norm", DType::F32, {sizes.batch, sizes.channels, pixels, 0});
   add_norm(cases, "group_norm", DType::F32, {sizes.batch, sizes.channels, pixels, 4});
+  for (const DType dtype : {DType::F32, DType::BF16}) {
+    add_norm(cases, "batch_norm_last", dtype, {sizes.batch, sizes.channels, pixels, 0, true});
+    add_norm(cases, "group_norm_last", dtype, {sizes.batch, sizes.channels, pixels, 4, true});
+    for (const bool channels_last : {false, true}) add_pooling(cases, dtype, sizes, channels_last);
+    for (const bool depthwise : {false, true})
+      add_convolution(cases, dtype, sizes, 3, 1, /*channels_last=*/true, depthwise);
+  }
   // On a GPU that call is cuDNN's, if there is one for the case.
   for (const DType dtype : kDTypes) {
     if (device.is_cpu()) add_fused_attention(cases, dtype, sizes.gemm_side);

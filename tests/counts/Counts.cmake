@@ -38,6 +38,6 @@ add_test(NAME count_work.stays_within_the_documented_counts
          COMMAND count_work --no-bytes --limits ${PROJECT_SOURCE_DIR}/docs/performance.md)
 if(LOCKSTEP_CHECKED_EMULATOR)
   add_test(NAME count_work.stays_within_the_documented_bytes
-           COMMAND count_work update_many mlp_step gpt2_step gpt2_step_fused
+           COMMAND count_work update_many mlp_step gpt2_step gpt2_step_fused resnet50_step resnet50_step_fused
                    --limits ${PROJECT_SOURCE_DIR}/docs/performance.md)
 endif()

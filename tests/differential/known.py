@@ -68,9 +68,9 @@ def in_the_reference(d):
         return "the reference loses the mean"
     if d.op.startswith("logsumexp") and d.part == "da" and d.inputs in SQUARES_OUT_OF_RANGE | FAR_FROM_ZERO:
         return "the reference's gradient comes from its rounded result"
-        if (d.op, d.part) == ("cross_entropy_soft", "da") and ("constant" in d.inputs or "small" in d.inputs):
+    if (d.op, d.part) == ("cross_entropy_soft", "da") and ("constant" in d.inputs or "small" in d.inputs):
         return "the exact gradient is 0, and both give only rounding"
-if d.op == "mul_huge" and d.detail.startswith("0 for nan"):
+    if d.op == "mul_huge" and d.detail.startswith("0 for nan"):
         return "the reference rounds a scalar to infinity"
     return None
 

@@ -18,6 +18,7 @@ using In = const Tensor&;
 using Op = Tensor (*)(In, In, In);
 
 Tensor images(In x) { return x.reshape({x.size(0), 4, 3, 3}); }
+Tensor last(In x) { return images(x).to(MemoryFormat::ChannelsLast); }
 Tensor channels(In x) { return x[0].slice(0, 0, 4); }
 Tensor labels(In x) { return arange(0, x.size(0), 1, {.device = x.device()}); }
 
@@ -137,6 +138,17 @@ const std::map<std::string, Op>& ops() {
       {"group_norm", [](In a, In b, In c) { return group_norm(images(a), 2, channels(b), channels(c)); }},
       {"batch_norm", [](In a, In b, In c) { return batch_norm(images(a), {}, {}, channels(b), channels(c), {.training = true}); }},
       {"batch_norm_eval", [](In a, In b, In c) { return batch_norm(images(a), channels(a).detach(), ones_like(channels(a)), channels(b), channels(c)); }},
+      {"conv2d_last", [](In a, In b, In c) { return conv2d(last(a), images(b), c.select(1, 0), {.padding = 1}); }},
+      {"conv2d_depthwise", [](In a, In b, In) { return conv2d(last(a), b[0].reshape({4, 1, 3, 3}), {}, {.groups = 4}); }},
+      {"max_pool2d_last", [](In a, In, In) { return max_pool2d(last(a), 2, {.stride = 1, .padding = 1}); }},
+      {"avg_pool2d_last", [](In a, In, In) { return avg_pool2d(last(a), 2, {.stride = 1, .padding = 1}); }},
+      {"group_norm_last", [](In a, In b, In c) { return group_norm(last(a), 2, channels(b), channels(c)); }},
+      {"batch_norm_last", [](In a, In b, In c) { return batch_norm(last(a), {}, {}, channels(b), channels(c), {.training = true}); }},
+      {"batch_norm_relu", [](In a, In b, In c) { return batch_norm_relu(last(a), last(c), {}, {}, channels(b), {}, {.training = true}); }},
+      {"layer_norm_of_sum", [](In a, In b, In c) { return add_layer_norm(a, zeros_like(a), 36, b[0], c[0]).output; }},
+      {"rms_norm_of_sum", [](In a, In b, In) { return add_rms_norm(a, zeros_like(a), 36, b[0], 1e-5).output; }},
+      {"linear_gelu", [](In a, In b, In c) { return linear_gelu(a, b, c.select(1, 0)); }},
+      {"linear_cross_entropy", [](In a, In b, In) { return linear_cross_entropy(a, b, labels(a)); }},
       {"mse_loss", [](In a, In b, In) { return mse_loss(a, b); }},
       {"cross_entropy", [](In a, In, In) { return cross_entropy(a, labels(a)); }},
       {"cross_entropy_smoothed", [](In a, In, In) { return cross_entropy(a, labels(a), {.label_smoothing = 0.25}); }},

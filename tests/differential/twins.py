@@ -92,6 +92,19 @@ TWINS = {
     "batch_norm_eval": lambda a, b, c: F.batch_norm(
         images(a), channels(a).detach(), torch.ones_like(channels(a)), channels(b), channels(c)
     ),
+    "conv2d_last": lambda a, b, c: F.conv2d(images(a), images(b), c[:, 0], padding=1),
+    "conv2d_depthwise": lambda a, b: F.conv2d(images(a), b[0].reshape(4, 1, 3, 3), groups=4),
+    "max_pool2d_last": lambda a: F.max_pool2d(images(a), 2, 1, 1),
+    "avg_pool2d_last": lambda a: F.avg_pool2d(images(a), 2, 1, 1),
+    "group_norm_last": lambda a, b, c: F.group_norm(images(a), 2, channels(b), channels(c)),
+    "batch_norm_last": lambda a, b, c: F.batch_norm(images(a), None, None, channels(b), channels(c), True),
+    "batch_norm_relu": lambda a, b, c: F.relu(
+        F.batch_norm(images(a), None, None, channels(b), None, True) + images(c)
+    ),
+    "layer_norm_of_sum": lambda a, b, c: F.layer_norm(a, (36,), b[0], c[0]),
+    "rms_norm_of_sum": lambda a, b: F.rms_norm(a, (36,), b[0], 1e-5),
+    "linear_gelu": lambda a, b, c: F.gelu(F.linear(a, b, c[:, 0])),
+    "linear_cross_entropy": lambda a, b: F.cross_entropy(F.linear(a, b), labels(a)),
     "mse_loss": lambda a, b: F.mse_loss(a, b),
     "cross_entropy": lambda a: F.cross_entropy(a, labels(a)),
     "cross_entropy_smoothed": lambda a: F.cross_entropy(a, labels(a), label_smoothing=0.25),

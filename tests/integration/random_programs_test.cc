@@ -67,7 +67,12 @@ Step choose(Dice& dice, const Shape& shape, bool casts) {
     std::swap(order[d], order[dice(d + 1)]);
   }
   const auto like = [](In x, In other, const Shape& wanted) { return fitted(other, wanted).to(x.dtype()); };
-  const auto image = [=](In x) { return x.reshape({1, -1, shape.size() > 1 ? x.size(-2) : 1, width}); };
+  const MemoryFormat format = dice(2) == 0 ? MemoryFormat::Contiguous : MemoryFormat::ChannelsLast;
+  const auto image = [=](In x) {
+    return x.dim() == 4 && x.size(0) > 1
+               ? x
+               : x.reshape({1, -1, shape.size() > 1 ? x.size(-2) : 1, width}).to(format);
+  };
 
   std::vector<Step> steps = {
       {"permute", [=](In x, In) { return x.permute(order); }},
@@ -104,6 +109,13 @@ Step choose(Dice& dice, const Shape& shape, bool casts) {
          {"layer_norm", [=](In x, In y) { return layer_norm(x, width, like(x, y, width), {}, 0.1); }},
          {"rms_norm", [=](In x, In y) { return rms_norm(x, width, like(x, y, width), 0.1); }},
          {"group_norm", [=](In x, In) { return group_norm(image(x), 1, {}, {}, 0.1); }},
+         {"format", [=](In x, In) { return image(x).to(format); }},
+         {"batch_norm_relu",
+          [=](In x, In y) {
+            const Tensor both = cat({image(x), sin(image(x) + 1)});
+            return batch_norm_relu(both, like(x, y, both.shape()) + 0.321, {}, {}, {}, {},
+                                   {.training = true, .eps = 0.1});
+          }},
          {"avg_pool2d", [=](In x, In) { return avg_pool2d(image(x), 2, {.padding = 1}); }},
          {"conv2d", [=](In x, In y) {
             return conv2d(image(x), like(x, y, {2, image(x).size(1), 3, 2}), {},
