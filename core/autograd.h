@@ -50,6 +50,21 @@ struct BackwardContext {
   /// The results must keep that factor, which a backward that is linear in `grad_output` does without looking
   /// here.
   Tensor loss_scale = {};
+  /// For an op with several outputs, instead of the single ones. An output that nothing used has a gradient
+  /// of zeros, or if it is not floating-point an undefined one.
+  std::vector<Tensor> grad_outputs = {};
+  std::vector<Tensor> outputs = {};
+  /// What its forward has saved.
+  std::vector<Tensor> saved_tensors = {};
+};
+
+/// What the forward of a `custom_op` can leave for its backward.
+struct ForwardContext {
+  /// Intermediate results, which are checked, freed and recomputed as any op's are. A second derivative
+  /// through one is an error: return it as an output instead.
+  void save_for_backward(const std::vector<Tensor>& tensors) { saved_tensors = tensors; }
+
+  std::vector<Tensor> saved_tensors = {};
 };
 
 /// An op with its own gradient. `forward` runs at once, unrecorded. `backward` returns one gradient per
@@ -58,5 +73,21 @@ struct BackwardContext {
 Tensor custom_op(const std::string& name, const std::vector<Tensor>& inputs,
                  const std::function<Tensor(const std::vector<Tensor>& inputs)>& forward,
                  std::function<std::vector<Tensor>(const BackwardContext& context)> backward);
+
+namespace detail {
+using CustomForward = std::function<std::vector<Tensor>(const std::vector<Tensor>&, ForwardContext&)>;
+using CustomBackward = std::function<std::vector<Tensor>(const BackwardContext&)>;
+std::vector<Tensor> run_custom_op(const std::string& name, const std::vector<Tensor>& inputs,
+                                  const CustomForward& forward, CustomBackward backward);
+}  // namespace detail
+
+/// The same with any number of outputs, from `forward(inputs, context)`.
+template <class Forward>
+  requires(!std::is_invocable_v<Forward&, const std::vector<Tensor>&> &&
+           std::is_invocable_v<Forward&, const std::vector<Tensor>&, ForwardContext&>)
+std::vector<Tensor> custom_op(const std::string& name, const std::vector<Tensor>& inputs, Forward forward,
+                              detail::CustomBackward backward) {
+  return detail::run_custom_op(name, inputs, std::ref(forward), std::move(backward));
+}
 
 }  // namespace lockstep

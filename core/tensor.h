@@ -16,6 +16,12 @@
 #include <lockstep/kernels/error.h>
 #include <lockstep/kernels/shape.h>
 
+// NOLINTBEGIN(bugprone-reserved-identifier): CUDA's 16-bit types, which `data_ptr` takes without CUDA's
+// headers.
+struct __half;
+struct __nv_bfloat16;
+// NOLINTEND(bugprone-reserved-identifier)
+
 namespace lockstep {
 
 namespace detail {
@@ -39,10 +45,25 @@ using HostElement =
                        std::conditional_t<element_size(kDTypeOf<T>) == 1, uint8_t,
                                           std::conditional_t<std::is_same_v<T, int32_t>, int32_t, int64_t>>>;
 
+/// The dtype whose elements are exactly a T. For `void` there is none.
+template <class T>
+constexpr std::optional<DType> stored_dtype() {
+  if constexpr (std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>) {
+    return std::is_same_v<T, __half> ? DType::F16 : DType::BF16;
+  } else if constexpr (std::is_void_v<T>) {
+    return {};
+  } else {
+    static_assert(std::is_same_v<T, bool> || std::is_same_v<T, HostElement<T>>,
+                  "no dtype has elements of this type");
+    return kDTypeOf<T>;
+  }
+}
+
 }  // namespace detail
 
 class TensorOrScalar;
 struct BackwardOptions;
+struct ValuesAndIndices;
 
 /// The order of a tensor's elements in memory. Its shape and its indices are the same in both.
 enum class MemoryFormat {
@@ -106,6 +127,20 @@ class Tensor {
     }
   }
 
+  // The address of the first element, on the tensor's device, for a kernel of your own (ops/memory.cc). T
+  // must be the dtype's, or `void`. Follow `strides()`, or take `contiguous()` first.
+
+  /// Counts as a write, which is how saved tensors, 16-bit copies and other ranks notice one. So ask again
+  /// before each write.
+  template <class T = void>
+  T* data_ptr() const {
+    return static_cast<T*>(address(detail::stored_dtype<T>(), /*writes=*/true));
+  }
+  template <class T = void>
+  const T* const_data_ptr() const {
+    return static_cast<const T*>(address(detail::stored_dtype<T>(), /*writes=*/false));
+  }
+
   // Conversions (ops/conversions.cc). All but `clone` return the tensor itself when there is nothing to do.
 
   Tensor to(DType dtype) const;
@@ -167,6 +202,11 @@ class Tensor {
   /// The first position of the extreme along `dim`, or in the flattened tensor.
   Tensor argmax(std::optional<int> dim = {}, bool keepdim = false) const;
   Tensor argmin(std::optional<int> dim = {}, bool keepdim = false) const;
+  /// The first extreme along `dim`, which alone gets the gradient, and its position (ops/sorting.cc).
+  ValuesAndIndices max(int dim, bool keepdim = false) const;
+  ValuesAndIndices min(int dim, bool keepdim = false) const;
+  /// Its gradient is right at zeros too (ops/scans.cc).
+  Tensor prod(const Dims& dims = {}, bool keepdim = false) const;
   Tensor any(const Dims& dims = {}, bool keepdim = false) const;
   Tensor all(const Dims& dims = {}, bool keepdim = false) const;
 
@@ -214,9 +254,16 @@ class Tensor {
  private:
   [[noreturn]] static void refuse_undefined();
   [[noreturn]] void refuse_host_copy() const;
+  void* address(std::optional<DType> expected, bool writes) const;
   void read(const char* op, void* destination, DType as, int64_t count) const;
 
   std::shared_ptr<detail::TensorImpl> impl_;
+};
+
+/// For a structured binding. The indices are i64.
+struct ValuesAndIndices {
+  Tensor values;
+  Tensor indices;
 };
 
 /// An argument that may be a tensor or a number, or `{}` for none where that is allowed.

@@ -308,7 +308,9 @@ void BackwardPass::run_op(Task& task, const LeafSink& sink) {
   if (node.output_index >= 0) {
     std::vector<Tensor>& siblings = tasks_[edges_[task.first_edge]].output_gradients;
     siblings.resize(std::max<size_t>(siblings.size(), node.output_index + 1));
-    siblings[node.output_index] = one;
+    // A saved result that a higher derivative goes through has a second such node.
+    Tensor& sum = siblings[node.output_index];
+    sum = sum.defined() ? sum + one : one;
     return;
   }
   const kernels::Span span(kernels::SpanKind::Backward, node.name);

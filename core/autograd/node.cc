@@ -36,6 +36,14 @@ std::shared_ptr<OpNode> make_node(const char* op, const Tensor& output) {
   return node;
 }
 
+void attach_result(const std::shared_ptr<OpNode>& op, const Tensor& output, int index) {
+  if (!is_floating_point(output.dtype())) return;
+  std::shared_ptr<OpNode> result = make_node(op->name, output);
+  result->inputs = {op};
+  result->output_index = index;
+  output.impl().node = std::move(result);
+}
+
 }  // namespace
 
 void OpNode::check(const Saved& value) const {
@@ -89,6 +97,12 @@ TensorOrScalar GradContext::operand(int index) const {
   return output;
 }
 
+Tensor GradContext::saved_result(int index, int output) const {
+  const Tensor result = saved(index).detach();
+  if (thread_modes.grad) attach_result(node_.shared_from_this(), result, output);
+  return result;
+}
+
 bool should_record(const char* op, const Tensor& output, std::span<const TensorOrScalar> inputs) {
   note_reads(inputs);
   if (checks_ops()) [[unlikely]]
@@ -136,14 +150,15 @@ void record_outputs(const char* op, std::span<const Tensor> outputs, const Tenso
                     BackwardFunction backward) {
   const TensorOrScalar input[] = {x};
   if (outputs.empty() || !should_record(op, outputs.front(), input)) return;
+  attach_outputs(op, outputs, input, {}, std::move(backward));
+}
+
+void attach_outputs(const char* op, std::span<const Tensor> outputs, std::span<const TensorOrScalar> inputs,
+                    std::span<const Saved> saved, BackwardFunction backward) {
+  const Tensor stand_in = outputs.front().detach();
   const std::shared_ptr<OpNode> node =
-      attach(op, outputs.front(), input, {}, std::move(backward)).shared_from_this();
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    std::shared_ptr<OpNode> result = make_node(op, outputs[i]);
-    result->inputs = {node};
-    result->output_index = static_cast<int>(i);
-    outputs[i].impl().node = std::move(result);
-  }
+      attach(op, stand_in, inputs, saved, std::move(backward)).shared_from_this();
+  for (size_t i = 0; i < outputs.size(); ++i) attach_result(node, outputs[i], static_cast<int>(i));
 }
 
 }  // namespace lockstep::detail

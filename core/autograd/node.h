@@ -160,6 +160,9 @@ class GradContext {
   /// What the op has saved, in the order of `record`.
   TensorOrScalar operand(int index) const;
   Tensor saved(int index) const { return operand(index).tensor(); }
+  /// For one of several results, which the op has saved detached: under `create_graph` it is back in the
+  /// graph.
+  Tensor saved_result(int index, int output) const;
 
  protected:
   GradContext(OpNode& node, std::span<const Tensor> grads) : node_(node), grads_(grads) {}
@@ -193,6 +196,10 @@ Tensor record(const char* op, Tensor output, Operands inputs, std::initializer_l
 
 /// `record` for an op that keeps the elements of `x` in their order.
 Tensor record_same_elements(const char* op, Tensor output, const Tensor& x);
+
+/// `attach` for several results, of which the floating-point ones get a gradient.
+void attach_outputs(const char* op, std::span<const Tensor> outputs, std::span<const TensorOrScalar> inputs,
+                    std::span<const Saved> saved, BackwardFunction backward);
 
 /// `record` for several results of one input. The op saves nothing.
 void record_outputs(const char* op, std::span<const Tensor> outputs, const Tensor& x,

@@ -31,4 +31,7 @@ class [[nodiscard]] ModeGuard {
 /// For the library's own bookkeeping: no recording and no autocast.
 inline ModeGuard plain_modes() { return ModeGuard({.grad = false, .internal = true}); }
 
+/// Autograd cannot follow what is done with an address, so `custom_op` has to know if its backward took one.
+inline constinit thread_local uint64_t addresses_taken_while_recording = 0;
+
 }  // namespace lockstep::detail

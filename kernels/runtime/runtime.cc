@@ -55,4 +55,11 @@ void raise_out_of_memory(Device device, size_t bytes, const MemoryStats& stats, 
                                         "; use a smaller batch or free other tensors"));
 }
 
+CUstream_st* stream_of(Device device) {
+  if (device.is_cpu()) detail::fail("current_stream: the CPU has no stream; run its kernel directly");
+  runtime(device);  // refuses a device that does not exist
+  if constexpr (kWithCuda) return cuda::stream_handle(device);
+  return nullptr;
+}
+
 }  // namespace lockstep::kernels

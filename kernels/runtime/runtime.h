@@ -11,6 +11,8 @@
 #include <lockstep/kernels/device.h>
 #include <lockstep/kernels/runtime/fault.h>
 
+struct CUstream_st;  // NOLINT(readability-identifier-naming): CUDA's name
+
 namespace lockstep::kernels {
 
 struct Allocation {
@@ -122,12 +124,17 @@ namespace cpu {
 Runtime& runtime();
 }
 
+/// See the public `current_stream`.
+CUstream_st* stream_of(Device device);
+
 namespace cuda {
 class Stream;
 FoundGpus find_gpus();
 Runtime& runtime(Device device);
 /// Makes `device` current, and returns the stream on which this thread queues work for it.
 Stream& activate(Device device);
+/// The same, as a `cudaStream_t`.
+CUstream_st* stream_handle(Device device);
 }  // namespace cuda
 
 }  // namespace lockstep::kernels

@@ -75,6 +75,8 @@ StreamGuard::StreamGuard(Stream stream)
 
 StreamGuard::~StreamGuard() { innermost_guard = outer_; }
 
+CUstream_st* stream_handle(Device device) { return activate(device).handle(); }
+
 Stream& activate(Device device) {
   if (current_capture != nullptr && current_capture->device() != device)
     detail::fail("CudaGraph: the graph is for ", current_capture->device(), ", but its function uses ",
