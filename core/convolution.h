@@ -28,4 +28,27 @@ struct ConvTranspose2dFuncOptions {
 Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
                         const ConvTranspose2dFuncOptions& options = {});
 
+struct Conv1dFuncOptions {
+  int64_t stride = 1;
+  int64_t padding = 0;
+  int64_t dilation = 1;
+  int64_t groups = 1;
+};
+
+/// x is [N, C, L] or [C, L], weight [out, C / groups, K] and bias [out].
+Tensor conv1d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
+              const Conv1dFuncOptions& options = {});
+
+struct ConvTranspose1dFuncOptions {
+  int64_t stride = 1;
+  int64_t padding = 0;
+  int64_t output_padding = 0;
+  int64_t groups = 1;
+  int64_t dilation = 1;
+};
+
+/// x is [N, C, L] or [C, L], weight [C, out / groups, K] and bias [out].
+Tensor conv_transpose1d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
+                        const ConvTranspose1dFuncOptions& options = {});
+
 }  // namespace lockstep

@@ -28,6 +28,23 @@ AddNormResult add_layer_norm(const Tensor& x, const Tensor& residual, const Shap
 AddNormResult add_rms_norm(const Tensor& x, const Tensor& residual, const Shape& normalized_shape,
                            const Tensor& weight = {}, std::optional<double> eps = {});
 
+struct NormalizeOptions {
+  double p = 2;
+  int dim = 1;
+  double eps = 1e-12;
+};
+
+/// x / max(its p-norm along `dim`, eps).
+Tensor normalize(const Tensor& x, const NormalizeOptions& options = {});
+
+struct CosineSimilarityOptions {
+  int dim = 1;
+  double eps = 1e-8;
+};
+
+/// The product of the two along `dim`, after broadcasting, each divided by max(its norm, eps).
+Tensor cosine_similarity(const Tensor& a, const Tensor& b, const CosineSimilarityOptions& options = {});
+
 /// x is [N, C, ...]; weight and bias are [C].
 Tensor group_norm(const Tensor& x, int64_t num_groups, const Tensor& weight = {}, const Tensor& bias = {},
                   double eps = 1e-5);

@@ -35,7 +35,7 @@ struct Sizes {
 
 /// Adam, the gradient norm, clipping and unscale-and-accumulate.
 Cases update_cases(const Sizes& sizes);
-/// Casts, elementwise ops, reductions, softmax, transformer kernels, norms, GEMM and convolution.
+/// Casts, elementwise ops, reductions, sorts, softmax, transformer kernels, norms, GEMM and the images' ops.
 Cases op_cases(const Sizes& sizes, lockstep::Device device);
 /// A plain copy, or with a dtype a large square GEMM.
 Case ceiling_case(const Sizes& sizes, std::optional<DType> gemm_dtype);

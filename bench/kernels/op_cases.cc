@@ -11,9 +11,11 @@
 #include <lockstep/kernels/calls/normalize.h>
 #include <lockstep/kernels/calls/pooling.h>
 #include <lockstep/kernels/calls/reduce.h>
+#include <lockstep/kernels/calls/resample.h>
 #include <lockstep/kernels/calls/rotary.h>
 #include <lockstep/kernels/calls/row_norm.h>
 #include <lockstep/kernels/calls/softmax.h>
+#include <lockstep/kernels/calls/sort.h>
 #include <lockstep/kernels/math/formulas.h>
 #include <lockstep/kernels/runtime/fail.h>
 
@@ -96,6 +98,45 @@ void add_reductions(Cases& cases, const Sizes& sizes) {
   add("sum_each_row", Op::Sum, DType::F32, sizes.rows, sizes.columns, 1);
   add("sum_each_column", Op::Sum, DType::F32, 1, sizes.rows, sizes.columns);
   add("max_each_row", Op::Max, DType::F32, sizes.rows, sizes.columns, 1);
+}
+
+/// A whole sort of each row, as nucleus sampling needs, and a choice of two, as a router makes.
+void add_sorts(Cases& cases, const Sizes& sizes) {
+  for (const int64_t kept : {sizes.columns, int64_t{2}}) {
+    const auto prepare = [=](Arrays& arrays) {
+      return arrays.launcher(kernels::Sort{.lines = sizes.rows,
+                                           .length = sizes.columns,
+                                           .kept = kept,
+                                           .x = arrays.random(DType::F32, sizes.numel()),
+                                           .indices = arrays.zeros<int64_t>(sizes.rows * kept)});
+    };
+    cases.push_back({name_of(kept == 2 ? "top_2" : "sort", DType::F32, {sizes.rows, sizes.columns}),
+                     sizes.numel() * element_size(DType::F32) + sizes.rows * kept * element_size(DType::I64),
+                     prepare});
+  }
+}
+
+/// One of the two passes of `interpolate`: doubles the rows, each new one from two old ones.
+Case upsample(const Sizes& sizes) {
+  const int64_t rows = 2 * sizes.rows;
+  const auto prepare = [=](Arrays& arrays) {
+    std::vector<int64_t> starts(rows + 1);
+    std::vector<int64_t> positions(2 * rows);
+    for (int64_t i = 0; i <= rows; ++i) starts[i] = 2 * i;
+    for (int64_t i = 0; i < 2 * rows; ++i) positions[i] = std::min(i / 4 + i % 2, sizes.rows - 1);
+    const std::vector<double> weights(2 * rows, 0.5);
+    return arrays.launcher(kernels::Resample{.starts = arrays.upload(starts.data(), rows + 1),
+                                             .positions = arrays.upload(positions.data(), 2 * rows),
+                                             .weights = arrays.upload(weights.data(), 2 * rows),
+                                             .outer = 1,
+                                             .from = sizes.rows,
+                                             .to = rows,
+                                             .inner = sizes.columns,
+                                             .in = arrays.random(DType::F32, sizes.numel()),
+                                             .out = arrays.zeros(DType::F32, 2 * sizes.numel())});
+  };
+  return {name_of("upsample", DType::F32, {sizes.rows, sizes.columns}),
+          3 * sizes.numel() * element_size(DType::F32), prepare};
 }
 
 void add_softmax(Cases& cases, DType dtype, const Sizes& sizes) {
@@ -389,6 +430,8 @@ Cases op_cases(const Sizes& sizes, lockstep::Device device) {
   Cases cases;
   add_maps(cases, sizes);
   add_reductions(cases, sizes);
+  add_sorts(cases, sizes);
+  cases.push_back(upsample(sizes));
   for (const DType dtype : kDTypes) add_softmax(cases, dtype, sizes);
   for (const DType dtype : kDTypes) add_transformer_kernels(cases, dtype, sizes);
   for (const DType dtype : kDTypes) add_norm(cases, "layer_norm", dtype, {sizes.rows, sizes.columns, 1, 1});

@@ -123,19 +123,16 @@ Tensor apply(const char* op, Result result, const Tensor& x, const Tensor& weigh
   return x.dim() == 4 ? out : out.squeeze(0);
 }
 
-}  // namespace
-
-Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, const Conv2dFuncOptions& options) {
-  const char* op = "conv2d";
+Tensor slide(const char* op, const Tensor& x, const Tensor& weight, const Tensor& bias,
+             const Conv2dFuncOptions& options) {
   check_arguments(op, x, weight, options.groups);
   const SlidingWindows windows =
       make_windows(op, {weight.size(2), weight.size(3)}, options.stride, options.padding, options.dilation);
   return apply(op, Result::Y, x, weight, bias, options.groups, slide_over(op, windows, x.shape()));
 }
 
-Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
-                        const ConvTranspose2dFuncOptions& options) {
-  const char* op = "conv_transpose2d";
+Tensor slide_back(const char* op, const Tensor& x, const Tensor& weight, const Tensor& bias,
+                  const ConvTranspose2dFuncOptions& options) {
   check_arguments(op, x, weight, options.groups);
   SlidingWindows windows =
       make_windows(op, {weight.size(2), weight.size(3)}, options.stride, options.padding, options.dilation);
@@ -151,6 +148,42 @@ Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bia
   reverse(windows.rows, x.size(-2), options.output_padding.height);
   reverse(windows.columns, x.size(-1), options.output_padding.width);
   return apply(op, Result::X, x, weight, bias, options.groups, windows);
+}
+
+/// A signal as an image of one row. Errors after this show the shapes with that row.
+Tensor as_image(const char* op, const Tensor& x, const Tensor& weight) {
+  if ((x.dim() != 2 && x.dim() != 3) || weight.dim() != 3)
+    fail(op, ": the input must be [N, C, L] or [C, L] and the weight have 3 dimensions, got ", x.shape(),
+         " and ", weight.shape());
+  return x.unsqueeze(-2);
+}
+
+}  // namespace
+
+Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, const Conv2dFuncOptions& options) {
+  return slide("conv2d", x, weight, bias, options);
+}
+
+Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                        const ConvTranspose2dFuncOptions& options) {
+  return slide_back("conv_transpose2d", x, weight, bias, options);
+}
+
+Tensor conv1d(const Tensor& x, const Tensor& weight, const Tensor& bias, const Conv1dFuncOptions& o) {
+  const char* op = "conv1d";
+  const Tensor image = as_image(op, x, weight);
+  return slide(op, image, autocast_narrow(weight).unsqueeze(2), bias,
+               {{1, o.stride}, {0, o.padding}, {1, o.dilation}, o.groups})
+      .squeeze(-2);
+}
+
+Tensor conv_transpose1d(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                        const ConvTranspose1dFuncOptions& o) {
+  const char* op = "conv_transpose1d";
+  const Tensor image = as_image(op, x, weight);
+  return slide_back(op, image, autocast_narrow(weight).unsqueeze(2), bias,
+                    {{1, o.stride}, {0, o.padding}, {0, o.output_padding}, o.groups, {1, o.dilation}})
+      .squeeze(-2);
 }
 
 }  // namespace lockstep

@@ -19,20 +19,6 @@ using namespace detail;
 
 namespace {
 
-Tensor as_indices(const char* op, const Tensor& index) {
-  if (index.dtype() != DType::I64 && index.dtype() != DType::I32)
-    fail(op, ": indices must be i64 or i32, got ", index.dtype(), "; convert them with to()");
-  return index.to(DType::I64);
-}
-
-Tensor scatter_add(const char* op, const Shape& shape, int dim, const Tensor& index, const Tensor& source) {
-  const Tensor sums =
-      zeros(shape, {.dtype = kernels::compute_dtype(source.dtype()), .device = source.device()});
-  scatter_into(op, sums, dim, index, source);
-  return record(op, sums, {source}, {index},
-                [op, dim](GradContext& ctx) { ctx.give(0, gather(op, ctx.grad(), dim, ctx.saved(0))); });
-}
-
 Tensor select_along(const char* op, const Tensor& x, int dim, const Tensor& index) {
   Shape along = x.shape();
   std::ranges::fill(along, 1);
@@ -50,6 +36,21 @@ Tensor embedding_gradient(const Tensor& g, const Tensor& indices, const Shape& s
 }
 
 }  // namespace
+
+Tensor detail::as_indices(const char* op, const Tensor& index) {
+  if (index.dtype() != DType::I64 && index.dtype() != DType::I32)
+    fail(op, ": indices must be i64 or i32, got ", index.dtype(), "; convert them with to()");
+  return index.to(DType::I64);
+}
+
+Tensor detail::scattered_sums(const char* op, const Shape& shape, int dim, const Tensor& index,
+                              const Tensor& source) {
+  const Tensor sums =
+      zeros(shape, {.dtype = kernels::compute_dtype(source.dtype()), .device = source.device()});
+  scatter_into(op, sums, dim, index, source);
+  return record(op, sums, {source}, {index},
+                [op, dim](GradContext& ctx) { ctx.give(0, gather(op, ctx.grad(), dim, ctx.saved(0))); });
+}
 
 Tensor detail::gather(const char* op, const Tensor& x, int dim, const Tensor& index) {
   const Tensor indices = as_indices(op, index);
@@ -76,7 +77,7 @@ Tensor detail::gather(const char* op, const Tensor& x, int dim, const Tensor& in
     // The gathers from one tensor share one array, so that a loop of them has a linear backward.
     if (const Tensor sums = ctx.collected(0); sums.defined())
       return scatter_into(op, sums, dim, ctx.saved(0), ctx.grad());
-    ctx.give(0, scatter_add(op, ctx.input_shape(0), dim, ctx.saved(0), ctx.grad()));
+    ctx.give(0, scattered_sums(op, ctx.input_shape(0), dim, ctx.saved(0), ctx.grad()));
   });
 }
 

@@ -51,7 +51,7 @@ void scatter_by_lines(const char* op, const Tensor& sums, int dim, const Tensor&
   const int64_t wanted = is_cpu ? std::min(kMostParts / lines.numel(), length / kShortestPart) : 1;
   // A part can have sums of its own if those are small beside its terms. Sharing out the sums instead changes
   // no bit, and so may follow the number of threads.
-  const int64_t copies = std::min(wanted, source.numel() / (2 * sums.numel()));
+  const int64_t copies = std::min(wanted, source.numel() / std::max<int64_t>(2 * sums.numel(), 1));
   const int64_t parts =
       copies > 1 ? copies
                  : std::clamp<int64_t>(get_num_threads() / lines.numel(), 1, std::max<int64_t>(wanted, 1));
@@ -104,7 +104,7 @@ void sum_rows(const char* op, const Deposit& into, const Tensor& grad, const Ten
 }
 
 void scatter_into(const char* op, const Tensor& sums, int dim, const Tensor& index, const Tensor& source) {
-  if (source.numel() == 0 || sums.numel() == 0) return;
+  if (source.numel() == 0) return;
   constexpr int64_t kNarrowestRow = 8;
   constexpr int64_t kLongestWalk = 64;
   const auto modes = plain_modes();
@@ -114,8 +114,8 @@ void scatter_into(const char* op, const Tensor& sums, int dim, const Tensor& ind
   const bool has_rows = part(index.shape(), leading, index.dim()).numel() >= kNarrowestRow;
   // A key holds a destination and a position.
   const auto bits = [](const Tensor& x) { return std::bit_width(static_cast<uint64_t>(x.numel())); };
-  if (length <= kLongestWalk || !(is_serial || has_rows) || bits(sums) + bits(source) > 62 ||
-      !is_floating_point(source.dtype())) {
+  if (length <= kLongestWalk || sums.numel() == 0 || !(is_serial || has_rows) ||
+      bits(sums) + bits(source) > 62 || !is_floating_point(source.dtype())) {
     scatter_by_lines(op, sums, dim, index, source);
   } else {
     const Tensor dense = sums.contiguous();

@@ -23,8 +23,8 @@ endif()
 set(sources
   accumulate.cu adafactor.cu attention.cu cross_entropy.cu dropout.cu embedding.cu for_each.cu
   gelu_bias_grad.cu layer_norm.cu map_packed.cu map_rows.cu map_strided.cu normalize.cu normalize_columns.cu
-  normalize_second.cu pooling.cu reduce.cu rotary.cu row_norm.cu running_statistics.cu softmax.cu update.cu
-  weighted_product.cu)
+  normalize_second.cu pooling.cu reduce.cu rotary.cu row_norm.cu running_statistics.cu softmax.cu sort.cu
+  update.cu weighted_product.cu)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set(LOCKSTEP_CUDA_KERNEL_SOURCES ${sources} CACHE INTERNAL "")
 

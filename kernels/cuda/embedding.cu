@@ -1,41 +1,24 @@
 #include <utility>
 
 #include <lockstep/kernels/calls/embedding.h>
-#include <lockstep/kernels/cuda/launch.cuh>
+#include <lockstep/kernels/cuda/merge_sort.cuh>
 #include <lockstep/kernels/cuda/pack.cuh>
 
 namespace lockstep::kernels {
 namespace cuda {
 namespace {
 
-constexpr int64_t kWays = 16;
-
-// Merges each `kWays` sorted stretches of `length` keys. A key's new place is the number of smaller ones,
-// which its thread finds by binary searches in cache, with no barrier. Three launches sort 4,096 keys, and
-// five a million.
 LOCKSTEP_KERNEL __launch_bounds__(kBlock)
     merge_keys_kernel(EmbeddingGrad call, SortedLookups in, int64_t length, int64_t* out) {
   const auto key = [&](int64_t i) { return length == 1 ? in.key(call, i) : in.keys[i]; };
-  for (int64_t i = thread_index(); i < in.count; i += thread_count()) {
-    const int64_t own = key(i);
-    const int64_t first = i & -(length * kWays);
-    int64_t place = first;
-    for (int64_t start = first; start < first + length * kWays && start < in.count; start += length) {
-      int64_t smaller = 0;
-      for (int64_t step = length; step > 0; step /= 2) {
-        const int64_t more = smaller + step;
-        if (more <= length && start + more <= in.count && key(start + more - 1) < own) smaller = more;
-      }
-      place += smaller;
-    }
-    out[place] = own;
-  }
+  for (int64_t i = thread_index(); i < in.count; i += thread_count())
+    out[merged_place(i, in.count, length, key)] = key(i);
 }
 
 Buffer sort_keys(const EmbeddingGrad& call, SortedLookups lookups, const Stream& stream) {
   Buffer sorted(stream.device(), call.count * sizeof(int64_t));
   Buffer spare(stream.device(), call.count * sizeof(int64_t));
-  for (int64_t length = 1; length == 1 || length < call.count; length *= kWays) {
+  for (int64_t length = 1; length == 1 || length < call.count; length *= kMergeWays) {
     lookups.keys = sorted.data<int64_t>();
     launch<merge_keys_kernel>(grid_for(stream, call.count), stream, call, lookups, length,
                               spare.data<int64_t>());
