@@ -155,6 +155,7 @@ AttentionResult MultiheadAttention::operator()(const Tensor& query, const Tensor
   const Dims order = options_.batch_first ? Dims{0, 2, 1, 3} : Dims{2, 0, 1, 3};
   AttentionResult result{.output = out_proj(attended.output.permute(order).reshape(query.shape())),
                          .weights = {}};
+  result.output = hooked(query, result.output);
   if (!options.need_weights) return result;
   result.weights = options.average_attn_weights ? attended.weights.mean(1) : attended.weights;
   if (query.dim() == 2) result.weights = result.weights.squeeze(0);

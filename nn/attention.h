@@ -40,7 +40,7 @@ struct AttentionResult {
   Tensor weights;
 };
 
-class MultiheadAttention : public Module {
+class MultiheadAttention : public detail::HookedLayer {
  public:
   MultiheadAttention(int64_t embed_dim, int64_t num_heads, const MultiheadAttentionOptions& options = {});
 

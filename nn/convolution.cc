@@ -18,12 +18,20 @@ Tensor filters(const char* layer, int64_t first, int64_t second, Size2d size, co
 
 }  // namespace
 
+Conv1d::Conv1d(int64_t in_channels, int64_t out_channels, int64_t kernel_size, const Conv1dOptions& options)
+    : weight(parameter("weight",
+                       filters("Conv1d", out_channels, in_channels, {1, kernel_size}, options).squeeze(2))),
+      bias(parameter("bias", options.bias ? detail::default_bias(weight, out_channels) : Tensor())),
+      options_{options.stride, options.padding, options.dilation, options.groups} {}
+
+Tensor Conv1d::operator()(const Tensor& x) const { return hooked(x, conv1d(x, weight, bias, options_)); }
+
 Conv2d::Conv2d(int64_t in_channels, int64_t out_channels, Size2d kernel_size, const Conv2dOptions& options)
     : weight(parameter("weight", filters("Conv2d", out_channels, in_channels, kernel_size, options))),
       bias(parameter("bias", options.bias ? detail::default_bias(weight, out_channels) : Tensor())),
       options_{options.stride, options.padding, options.dilation, options.groups} {}
 
-Tensor Conv2d::operator()(const Tensor& x) const { return conv2d(x, weight, bias, options_); }
+Tensor Conv2d::operator()(const Tensor& x) const { return hooked(x, conv2d(x, weight, bias, options_)); }
 
 ConvTranspose2d::ConvTranspose2d(int64_t in_channels, int64_t out_channels, Size2d kernel_size,
                                  const ConvTranspose2dOptions& options)
@@ -33,7 +41,7 @@ ConvTranspose2d::ConvTranspose2d(int64_t in_channels, int64_t out_channels, Size
       options_{options.stride, options.padding, options.output_padding, options.groups, options.dilation} {}
 
 Tensor ConvTranspose2d::operator()(const Tensor& x) const {
-  return conv_transpose2d(x, weight, bias, options_);
+  return hooked(x, conv_transpose2d(x, weight, bias, options_));
 }
 
 }  // namespace lockstep::nn

@@ -1,12 +1,13 @@
+#include <lockstep/core/creation.h>
 #include <lockstep/core/indexing.h>
-#include <lockstep/core/random.h>
 #include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/nn/embedding.h>
+#include <lockstep/nn/init.h>
 
 namespace lockstep::nn {
 
 Embedding::Embedding(int64_t num_embeddings, int64_t embedding_dim, const EmbeddingOptions& options)
-    : weight(parameter("weight", randn({num_embeddings, embedding_dim}))), options_(options) {
+    : weight(parameter("weight", init::normal_(empty({num_embeddings, embedding_dim})))), options_(options) {
   if (!options.padding_idx) return;
   const int64_t row = *options.padding_idx;
   if (row < -num_embeddings || row >= num_embeddings)
@@ -15,7 +16,7 @@ Embedding::Embedding(int64_t num_embeddings, int64_t embedding_dim, const Embedd
 }
 
 Tensor Embedding::operator()(const Tensor& indices) const {
-  return embedding(indices, weight, options_.padding_idx);
+  return hooked(indices, embedding(indices, weight, options_.padding_idx));
 }
 
 }  // namespace lockstep::nn

@@ -9,7 +9,7 @@ struct EmbeddingOptions {
   std::optional<int64_t> padding_idx = {};
 };
 
-class Embedding : public Module {
+class Embedding : public detail::HookedLayer {
  public:
   Embedding(int64_t num_embeddings, int64_t embedding_dim, const EmbeddingOptions& options = {});
   Tensor operator()(const Tensor& indices) const;

@@ -4,6 +4,24 @@
 
 #include <lockstep/core/tensor.h>
 
+namespace lockstep::nn {
+
+/// For a model whose weights are about to be loaded. Until the end of the scope, this thread's layers and the
+/// random initialisers below draw nothing. They write NaN, so that a weight which is never loaded shows at
+/// once.
+class [[nodiscard]] SkipInit {
+ public:
+  [[nodiscard]] SkipInit();
+  SkipInit(const SkipInit&) = delete;
+  SkipInit& operator=(const SkipInit&) = delete;
+  ~SkipInit();
+
+ private:
+  bool previous_;
+};
+
+}  // namespace lockstep::nn
+
 namespace lockstep::nn::init {
 
 Tensor constant_(const Tensor& tensor, double value);

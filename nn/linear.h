@@ -8,7 +8,7 @@ struct LinearOptions {
   bool bias = true;
 };
 
-class Linear : public Module {
+class Linear : public detail::HookedLayer {
  public:
   Linear(int64_t in_features, int64_t out_features, const LinearOptions& options = {});
   Tensor operator()(const Tensor& x) const;

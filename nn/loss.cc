@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include <lockstep/core/activations.h>
 #include <lockstep/core/elementwise.h>
@@ -18,6 +19,10 @@ namespace lockstep {
 using namespace detail;
 
 namespace {
+
+void check_reduction(const char* op, Reduction reduction) {
+  if (reduction == Reduction::BatchMean) fail(op, ": BatchMean is only for kl_div; use Mean or Sum");
+}
 
 Tensor reduced(const Tensor& losses, Reduction reduction) {
   if (reduction == Reduction::None) return losses;
@@ -40,8 +45,8 @@ Tensor against_probabilities(const Tensor& log_probs, const Tensor& target,
   return reduced(-(shares * log_probs).sum(1), options.reduction);
 }
 
-Tensor against_labels(const Tensor& log_probs, const Tensor& target, const CrossEntropyOptions& options) {
-  const char* op = "cross_entropy";
+Tensor against_labels(const char* op, const Tensor& log_probs, const Tensor& target,
+                      const CrossEntropyOptions& options) {
   const Tensor counts = target != options.ignore_index;
   const Tensor labels = where(counts, target.to(DType::I64), 0);
   Tensor losses = -gather(op, log_probs, 1, labels.unsqueeze(1)).squeeze(1);
@@ -67,9 +72,28 @@ bool can_fuse(DType logits_dtype, const Tensor& target, const Tensor& weight) {
   return !(learned && thread_modes.grad) && !wider_target;
 }
 
+/// The input in the type that a loss against `target` is computed in.
+Tensor wide_input(const char* op, const Tensor& input, const Tensor& target) {
+  check_shape(op, "the target", target, input.shape());
+  check_same_device(op, input, target);
+  check_floating(op, input);
+  return input.to(promote(kernels::compute_dtype(input.dtype()), target.dtype()));
+}
+
+/// Half the squared difference up to `bend`, and then its tangent; all divided by `divisor`.
+Tensor bent_loss(const char* op, const Tensor& input, const Tensor& target, double bend, double divisor,
+                 Reduction reduction) {
+  check_reduction(op, reduction);
+  const Tensor difference = wide_input(op, input, target) - target;
+  if (bend == 0) return reduced(abs(difference), reduction);
+  const Tensor near = clamp(difference, -bend, bend);
+  return reduced(near / divisor * (difference - 0.5 * near), reduction);
+}
+
 }  // namespace
 
 Tensor mse_loss(const Tensor& input, const Tensor& target, const MseLossOptions& options) {
+  check_reduction("mse_loss", options.reduction);
   check_shape("mse_loss", "the target", target, input.shape());
   check_same_device("mse_loss", input, target);
   check_floating("mse_loss", input);
@@ -95,8 +119,56 @@ Tensor mse_loss(const Tensor& input, const Tensor& target, const MseLossOptions&
                 });
 }
 
+Tensor l1_loss(const Tensor& input, const Tensor& target, const L1LossOptions& options) {
+  return bent_loss("l1_loss", input, target, 0, 1, options.reduction);
+}
+
+Tensor smooth_l1_loss(const Tensor& input, const Tensor& target, const SmoothL1LossOptions& options) {
+  if (!(options.beta >= 0) || std::isinf(options.beta))
+    fail("smooth_l1_loss: beta must be finite and not negative, got ", options.beta);
+  return bent_loss("smooth_l1_loss", input, target, options.beta, options.beta, options.reduction);
+}
+
+Tensor huber_loss(const Tensor& input, const Tensor& target, const HuberLossOptions& options) {
+  if (!(options.delta > 0)) fail("huber_loss: delta must be positive, got ", options.delta);
+  return bent_loss("huber_loss", input, target, options.delta, 1, options.reduction);
+}
+
+Tensor kl_div(const Tensor& input, const Tensor& target, const KLDivOptions& options) {
+  const Tensor log_q = wide_input("kl_div", input, target);
+  const Tensor given = target.to(log_q.dtype());
+  const Tensor p = options.log_target ? exp(given) : given;
+  // Logarithms of 0 are left out before the product, so that they reach no gradient either.
+  const Tensor is_absent = p == 0;
+  const Tensor log_p = options.log_target ? given : log(where(is_absent, 1, p));
+  const Tensor losses = p * where(is_absent, 0, log_p - log_q);
+  if (options.reduction != Reduction::BatchMean) return reduced(losses, options.reduction);
+  return losses.sum() / std::max<int64_t>(input.dim() > 0 ? input.size(0) : 1, 1);
+}
+
+Tensor nll_loss(const Tensor& input, const Tensor& target, const NllLossOptions& options) {
+  const char* op = "nll_loss";
+  check_reduction(op, options.reduction);
+  if (input.dim() == 1 && target.dim() == 0)
+    return nll_loss(input.unsqueeze(0), target.unsqueeze(0), options).squeeze();
+  const bool are_labels = !is_floating_point(target.dtype()) && target.dtype() != DType::Bool;
+  if (input.dim() < 2 || !are_labels ||
+      target.shape() != join(input.size(0), part(input.shape(), 2, input.dim()))) {
+    fail(op, ": an input of [N, C, ...] needs integer labels of [N, ...], got ", input.shape(), " and ",
+         target.dtype(), " of ", target.shape());
+  }
+  check_same_device(op, input, target);
+  check_same_device(op, input, options.weight);
+  check_shape(op, "the weight", options.weight, input.size(1));
+  const Tensor log_probs = widened(op, input);
+  return against_labels(op, log_probs, target,
+                        {options.weight.defined() ? options.weight.to(log_probs.dtype()) : Tensor(),
+                         options.ignore_index, options.reduction});
+}
+
 Tensor cross_entropy(const Tensor& logits, const Tensor& target, const CrossEntropyOptions& options) {
   const char* op = "cross_entropy";
+  check_reduction(op, options.reduction);
   if (logits.dim() == 0) fail(op, ": the logits must be [C], [N, C] or [N, C, ...], got []");
   const int class_dim = logits.dim() == 1 ? 0 : 1;
   const bool soft = is_floating_point(target.dtype());
@@ -121,12 +193,13 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& target, const CrossEntr
   const Tensor log_probs = log_softmax(widened(op, logits), 1);
   CrossEntropyOptions wide = options;
   if (wide.weight.defined()) wide.weight = wide.weight.to(log_probs.dtype());
-  return (soft ? against_probabilities : against_labels)(log_probs, target, wide);
+  return soft ? against_probabilities(log_probs, target, wide) : against_labels(op, log_probs, target, wide);
 }
 
 Tensor linear_cross_entropy(const Tensor& input, const Tensor& linear_weight, const Tensor& target,
                             const CrossEntropyOptions& options, const Tensor& linear_bias) {
   const char* op = "linear_cross_entropy";
+  check_reduction(op, options.reduction);
   check_linear(op, input, linear_weight, linear_bias);
   const Shape items = part(input.shape(), 0, input.dim() - 1);
   const int64_t classes = linear_weight.size(0);
@@ -157,6 +230,7 @@ Tensor linear_cross_entropy(const Tensor& input, const Tensor& linear_weight, co
 Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& target,
                                         const BceWithLogitsOptions& options) {
   const char* op = "binary_cross_entropy_with_logits";
+  check_reduction(op, options.reduction);
   check_shape(op, "the target", target, logits.shape());
   check_same_device(op, logits, target);
   for (const Tensor* weight : {&options.weight, &options.pos_weight}) {

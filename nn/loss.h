@@ -6,7 +6,12 @@
 
 namespace lockstep {
 
-enum class Reduction { None, Mean, Sum };
+enum class Reduction {
+  None,
+  Mean,
+  Sum,
+  BatchMean,  ///< only for `kl_div`: the sum over the first dimension's size
+};
 
 struct MseLossOptions {
   Reduction reduction = Reduction::Mean;
@@ -14,6 +19,45 @@ struct MseLossOptions {
 
 /// The shapes must be equal: broadcasting [N, 1] against [N] is never what was meant.
 Tensor mse_loss(const Tensor& input, const Tensor& target, const MseLossOptions& options = {});
+
+struct L1LossOptions {
+  Reduction reduction = Reduction::Mean;
+};
+
+struct SmoothL1LossOptions {
+  Reduction reduction = Reduction::Mean;
+  double beta = 1;
+};
+
+struct HuberLossOptions {
+  Reduction reduction = Reduction::Mean;
+  double delta = 1;
+};
+
+// These too need equal shapes.
+Tensor l1_loss(const Tensor& input, const Tensor& target, const L1LossOptions& options = {});
+Tensor smooth_l1_loss(const Tensor& input, const Tensor& target, const SmoothL1LossOptions& options = {});
+Tensor huber_loss(const Tensor& input, const Tensor& target, const HuberLossOptions& options = {});
+
+struct KLDivOptions {
+  /// `BatchMean` gives the divergence's definition. The default is PyTorch's.
+  Reduction reduction = Reduction::Mean;
+  bool log_target = false;
+};
+
+/// The input holds log-probabilities, and the target, of the same shape, probabilities. Where the target is
+/// 0, so is the loss.
+Tensor kl_div(const Tensor& input, const Tensor& target, const KLDivOptions& options = {});
+
+struct NllLossOptions {
+  /// Per class.
+  Tensor weight = {};
+  int64_t ignore_index = -100;
+  Reduction reduction = Reduction::Mean;
+};
+
+/// `cross_entropy` for an input of log-probabilities, and class indices.
+Tensor nll_loss(const Tensor& input, const Tensor& target, const NllLossOptions& options = {});
 
 struct CrossEntropyOptions {
   /// Per class.

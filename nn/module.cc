@@ -126,24 +126,45 @@ void Module::visit(const Visitor& visitor, const std::string& prefix) const {
   for (const auto& [name, module] : children_) module->visit(visitor, prefix + name + ".");
 }
 
-std::vector<Tensor> Module::parameters() const {
-  std::vector<Tensor> result;
+NamedTensors Module::named_parameters() const {
+  NamedTensors result;
   std::unordered_set<const Leaf*> seen;
   visit([&](const std::string& path, const Entry& entry) {
-    Leaf* leaf = leaf_of(entry.tensor);
-    if (!entry.trainable || !seen.insert(leaf).second) return;
-    if (leaf->name.empty()) leaf->name = path;  // it was assigned after registration
-    result.push_back(entry.tensor);
+    if (entry.trainable && seen.insert(leaf_of(entry.tensor)).second) result.emplace_back(path, entry.tensor);
   });
+  return result;
+}
+
+NamedTensors Module::named_buffers() const {
+  NamedTensors result;
+  std::unordered_set<const detail::TensorImpl*> seen;
+  visit([&](const std::string& path, const Entry& entry) {
+    if (!entry.trainable && seen.insert(&entry.tensor.impl()).second) result.emplace_back(path, entry.tensor);
+  });
+  return result;
+}
+
+std::vector<std::pair<std::string, Module*>> Module::named_modules() {
+  std::vector<std::pair<std::string, Module*>> result{{"", this}};
+  for (const auto& [name, child] : children_) {
+    for (const auto& [path, module] : child->named_modules())
+      result.emplace_back(path.empty() ? name : detail::concat(name, '.', path), module);
+  }
+  return result;
+}
+
+std::vector<Tensor> Module::parameters() const {
+  std::vector<Tensor> result;
+  for (const auto& [path, tensor] : named_parameters()) {
+    if (tensor.name().empty()) leaf_of(tensor)->name = path;  // it was assigned after registration
+    result.push_back(tensor);
+  }
   return result;
 }
 
 std::vector<Tensor> Module::buffers() const {
   std::vector<Tensor> result;
-  std::unordered_set<const detail::TensorImpl*> seen;
-  visit([&](const std::string& /*path*/, const Entry& entry) {
-    if (!entry.trainable && seen.insert(&entry.tensor.impl()).second) result.push_back(entry.tensor);
-  });
+  for (const auto& [path, tensor] : named_buffers()) result.push_back(tensor);
   return result;
 }
 

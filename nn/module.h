@@ -29,6 +29,21 @@ struct IncompatibleKeys {
   std::vector<std::string> unexpected_keys = {};  ///< the state's, which were not used
 };
 
+using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
+
+/// Gets a layer's input and output. It returns what to use instead of the output, or `{}` to keep that.
+using ForwardHook = std::function<Tensor(const Tensor& input, const Tensor& output)>;
+
+/// A hook stays until this removes it, or its layer is gone.
+class RemovableHandle {
+ public:
+  void remove() const;
+
+ private:
+  friend class Module;
+  std::weak_ptr<ForwardHook> hook_;
+};
+
 /// A tree of layers. Derive from it, declare each part once, and add an `operator()`:
 ///
 ///     struct Net : nn::Module {
@@ -51,6 +66,11 @@ class Module {
   std::vector<Tensor> parameters() const;
   /// Every buffer once, in the same order.
   std::vector<Tensor> buffers() const;
+  /// The same two, each with its first path from this module.
+  NamedTensors named_parameters() const;
+  NamedTensors named_buffers() const;
+  /// This module, as "", and then each one below it, before its own children.
+  std::vector<std::pair<std::string, Module*>> named_modules();
   /// Parameters and buffers under PyTorch's names, detached but sharing their data. So training changes them
   /// too: `clone()` each to keep today's values.
   StateDict state_dict() const;
@@ -78,6 +98,21 @@ class Module {
   void to(MemoryFormat format);
   void zero_grad();
 
+  /// For the library's layers, `Sequential` included. On a module of your own it is an error, since nothing
+  /// of ours runs between it and its caller. Hooks run in the order of registration, and again in a
+  /// `checkpoint`'s backward.
+  /// A `CudaGraph` replays their ops without calling them.
+  RemovableHandle register_forward_hook(ForwardHook hook);
+  /// For a hook that only reads, and returns nothing.
+  template <class Hook>
+    requires std::is_void_v<std::invoke_result_t<Hook&, const Tensor&, const Tensor&>>
+  RemovableHandle register_forward_hook(Hook hook) {
+    return register_forward_hook(ForwardHook([hook](const Tensor& input, const Tensor& output) mutable {
+      hook(input, output);
+      return Tensor();
+    }));
+  }
+
  protected:
   template <std::derived_from<Module> M>
   M& child(const std::string& name, M module) {
@@ -91,6 +126,7 @@ class Module {
 
  private:
   friend std::map<std::string, bool*> detail::frozen_flags(Module& module);
+  friend std::ostream& operator<<(std::ostream& out, const Module& module);
 
   struct Entry {
     std::string name;
@@ -104,6 +140,7 @@ class Module {
   bool holds(const Tensor& parameter) const;
   void visit(const Visitor& visitor, const std::string& prefix = "") const;
   void set_frozen(bool frozen);
+  void print_module_tree(std::ostream& out, int depth) const;
   /// Before the mode is read or changed, for a `CudaGraph` that is being captured.
   void note_mode() const;
 
@@ -115,4 +152,23 @@ class Module {
   detail::HookOwner hook_owner_;
 };
 
+/// Prints the tree of modules, with their tensors' shapes and their numbers of parameters (printing.cc).
+std::ostream& operator<<(std::ostream& out, const Module& module);
+
 }  // namespace lockstep::nn
+
+namespace lockstep::detail {
+
+/// What the library's layers derive from. Each passes its result through `hooked` (hooks.cc).
+class HookedLayer : public nn::Module {
+ protected:
+  Tensor hooked(const Tensor& input, Tensor output) const;
+  bool has_hooks() const;
+
+ private:
+  friend class nn::Module;
+  std::vector<std::shared_ptr<nn::ForwardHook>> hooks_;  ///< one that was removed is empty
+  HookOwner hooks_owner_;
+};
+
+}  // namespace lockstep::detail

@@ -1,4 +1,6 @@
+#include <lockstep/core/activations.h>
 #include <lockstep/core/creation.h>
+#include <lockstep/core/elementwise.h>
 #include <lockstep/core/normalization.h>
 #include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/nn/normalization.h>
@@ -33,10 +35,11 @@ BatchNormFuncOptions BatchNorm::options_for(const Tensor& x) const {
 }
 
 Tensor BatchNorm::operator()(const Tensor& x) const {
-  return batch_norm(x, running_mean, running_var, weight, bias, options_for(x));
+  return hooked(x, batch_norm(x, running_mean, running_var, weight, bias, options_for(x)));
 }
 
 Tensor BatchNorm::with_relu(const Tensor& x, const Tensor& residual) const {
+  if (has_hooks()) return relu(residual.defined() ? (*this)(x) + residual : (*this)(x));
   return batch_norm_relu(x, residual, running_mean, running_var, weight, bias, options_for(x));
 }
 
@@ -49,7 +52,9 @@ GroupNorm::GroupNorm(int64_t num_groups, int64_t num_channels, const GroupNormOp
     detail::fail("GroupNorm: ", num_channels, " channels cannot be split into ", num_groups, " groups");
 }
 
-Tensor GroupNorm::operator()(const Tensor& x) const { return group_norm(x, num_groups_, weight, bias, eps_); }
+Tensor GroupNorm::operator()(const Tensor& x) const {
+  return hooked(x, group_norm(x, num_groups_, weight, bias, eps_));
+}
 
 LayerNorm::LayerNorm(const Shape& normalized_shape, const LayerNormOptions& options)
     : weight(parameter("weight", filled_if(options.elementwise_affine, normalized_shape, 1.0))),
@@ -58,7 +63,7 @@ LayerNorm::LayerNorm(const Shape& normalized_shape, const LayerNormOptions& opti
       eps_(options.eps) {}
 
 Tensor LayerNorm::operator()(const Tensor& x) const {
-  return layer_norm(x, normalized_shape_, weight, bias, eps_);
+  return hooked(x, layer_norm(x, normalized_shape_, weight, bias, eps_));
 }
 
 RMSNorm::RMSNorm(const Shape& normalized_shape, const RMSNormOptions& options)
@@ -66,6 +71,8 @@ RMSNorm::RMSNorm(const Shape& normalized_shape, const RMSNormOptions& options)
       normalized_shape_(normalized_shape),
       eps_(options.eps) {}
 
-Tensor RMSNorm::operator()(const Tensor& x) const { return rms_norm(x, normalized_shape_, weight, eps_); }
+Tensor RMSNorm::operator()(const Tensor& x) const {
+  return hooked(x, rms_norm(x, normalized_shape_, weight, eps_));
+}
 
 }  // namespace lockstep::nn

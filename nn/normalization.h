@@ -13,7 +13,7 @@ struct BatchNormOptions {
 };
 
 /// What `BatchNorm1d` and `BatchNorm2d` share.
-class BatchNorm : public Module {
+class BatchNorm : public detail::HookedLayer {
  public:
   Tensor operator()(const Tensor& x) const;
   /// `relu((*this)(x) + residual)` as one op, which is faster.
@@ -55,7 +55,7 @@ struct GroupNormOptions {
   bool affine = true;
 };
 
-class GroupNorm : public Module {
+class GroupNorm : public detail::HookedLayer {
  public:
   GroupNorm(int64_t num_groups, int64_t num_channels, const GroupNormOptions& options = {});
   Tensor operator()(const Tensor& x) const;
@@ -74,7 +74,7 @@ struct LayerNormOptions {
   bool bias = true;
 };
 
-class LayerNorm : public Module {
+class LayerNorm : public detail::HookedLayer {
  public:
   explicit LayerNorm(const Shape& normalized_shape, const LayerNormOptions& options = {});
   Tensor operator()(const Tensor& x) const;
@@ -93,7 +93,7 @@ struct RMSNormOptions {
   bool elementwise_affine = true;
 };
 
-class RMSNorm : public Module {
+class RMSNorm : public detail::HookedLayer {
  public:
   explicit RMSNorm(const Shape& normalized_shape, const RMSNormOptions& options = {});
   Tensor operator()(const Tensor& x) const;

@@ -6,7 +6,7 @@ namespace lockstep::nn {
 
 /// Applies its layers in turn. They are named "0", "1" and so on. A lone `Sequential` as the argument is
 /// moved, not nested; `append` nests it.
-class Sequential : public Module {
+class Sequential : public detail::HookedLayer {
  public:
   template <std::derived_from<Module>... Layers>
   explicit Sequential(Layers... layers) {
@@ -21,8 +21,9 @@ class Sequential : public Module {
   }
 
   Tensor operator()(Tensor x) {
+    const Tensor input = has_hooks() ? x : Tensor();  // without hooks it can be freed early
     for (const auto& layer : layers_) x = layer(x);
-    return x;
+    return hooked(input, x);
   }
 
  private:

@@ -9,6 +9,8 @@
 namespace lockstep {
 namespace {
 
+constinit thread_local bool skips_init = false;
+
 /// How many inputs feed one output (`dim` 1), or the reverse (`dim` 0).
 double fan(const char* op, const Tensor& weight, int dim) {
   if (weight.dim() < 2) detail::fail(op, ": needs a weight with at least 2 dimensions, got ", weight.shape());
@@ -31,7 +33,7 @@ Tensor uniform_with_std(const Tensor& tensor, double std) {
 
 Tensor by_fan_in(const Tensor& tensor, const Tensor& weight) {
   const double bound = root_of_ratio(1, fan("init", weight, 1));
-  return tensor.uniform_(-bound, bound);
+  return nn::init::uniform_(tensor, -bound, bound);
 }
 
 }  // namespace
@@ -44,6 +46,9 @@ Tensor detail::default_weight(const char* layer, const Shape& shape) {
 
 Tensor detail::default_bias(const Tensor& weight, int64_t size) { return by_fan_in(empty(size), weight); }
 
+nn::SkipInit::SkipInit() : previous_(std::exchange(skips_init, true)) {}
+nn::SkipInit::~SkipInit() { skips_init = previous_; }
+
 namespace nn::init {
 
 Tensor constant_(const Tensor& tensor, double value) {
@@ -53,12 +58,12 @@ Tensor constant_(const Tensor& tensor, double value) {
 
 Tensor uniform_(const Tensor& tensor, double low, double high) {
   const NoGrad no_grad;
-  return tensor.uniform_(low, high);
+  return skips_init ? tensor.fill_(NAN) : tensor.uniform_(low, high);
 }
 
 Tensor normal_(const Tensor& tensor, double mean, double std) {
   const NoGrad no_grad;
-  return tensor.normal_(mean, std);
+  return skips_init ? tensor.fill_(NAN) : tensor.normal_(mean, std);
 }
 
 Tensor xavier_uniform_(const Tensor& weight, double gain) {
