@@ -5,6 +5,7 @@
 #include <lockstep/kernels/calls/settle.h>
 #include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/optim/step/optimizer_impl.h>
+#include <lockstep/optim/step/own_rule.h>
 #include <lockstep/optim/step/state_names.h>
 
 lockstep::detail::OptimizerImpl& lockstep::detail::impl_of(const optim::Optimizer& optimizer) {
@@ -16,8 +17,23 @@ namespace lockstep::optim {
 using detail::OptimizerImpl;
 
 Optimizer::Optimizer(std::unique_ptr<OptimizerImpl> impl) : impl_(std::move(impl)) {}
-Optimizer::Optimizer(Optimizer&&) noexcept = default;
-Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
+Optimizer::Optimizer(const std::string& name, const std::vector<std::string>& state,
+                     const std::vector<ParamGroup>& groups, const OptimizerOptions& options)
+    : impl_(detail::make_optimizer(std::make_unique<detail::OwnRule>(*this, name, state, options), groups,
+                                   options)) {}
+
+Optimizer::Optimizer(Optimizer&& other) noexcept { *this = std::move(other); }
+
+Optimizer& Optimizer::operator=(Optimizer&& other) noexcept {
+  impl_ = std::move(other.impl_);
+  if (impl_) impl_->rule().moved_to(*this);
+  return *this;
+}
+
+void Optimizer::update(const ParamUpdate& /*step*/) const {
+  detail::fail(impl().rule().name, ": an optimizer of your own must override update()");
+}
+
 Optimizer::~Optimizer() = default;
 
 OptimizerImpl& Optimizer::impl() const {

@@ -13,6 +13,7 @@ class Optimizer;
 
 namespace lockstep::detail {
 class OptimizerImpl;
+class OwnRule;
 OptimizerImpl& impl_of(const optim::Optimizer& optimizer);
 }  // namespace lockstep::detail
 
@@ -34,6 +35,38 @@ struct StepResult {
   Tensor grad_norm = {};
   /// A bool: whether a non-finite gradient or an out-of-range index stopped the step.
   Tensor skipped = {};
+};
+
+/// For an optimizer of your own. The first five are the defaults of what a `ParamGroup` can set.
+struct OptimizerOptions {
+  double lr = 1e-3;
+  std::array<double, 2> betas = {0.9, 0.999};
+  double eps = 1e-8;
+  double momentum = 0;
+  double weight_decay = 0;
+  /// Clips the norm of all this optimizer's gradients within the step. The gradients stay as they are.
+  double max_grad_norm = std::numeric_limits<double>::infinity();
+  Schedule schedule = {};
+  int64_t max_consecutive_skips = 100;
+  /// Any other numbers that the update depends on, so that ranks can compare them.
+  std::vector<double> constants = {};
+};
+
+/// One parameter in one step of an optimizer of your own.
+struct ParamUpdate {
+  Tensor param;  ///< to be changed in place, as the state is
+  Tensor grad;   ///< the true gradient, reduced over ranks and clipped; a copy
+  /// By the names that the constructor was given. Each has the parameter's shape, and starts as zeros.
+  StateDict state;
+  /// Scalars that only the device knows: the rate after the schedule, in the parameter's dtype, and in f64
+  /// the number of this parameter's update, from 1.
+  Tensor lr;
+  Tensor step;
+  /// The settings of the parameter's group.
+  std::array<double, 2> betas;
+  double eps;
+  double momentum;
+  double weight_decay;
 };
 
 /// Steps several optimizers as one transaction: all apply, or all skip. Each clips on its own.
@@ -77,10 +110,19 @@ class Optimizer {
 
  protected:
   explicit Optimizer(std::unique_ptr<detail::OptimizerImpl> impl);
+  /// For an optimizer of your own, which overrides `update`. `name` starts its errors, and `state` names what
+  /// it keeps for each parameter.
+  Optimizer(const std::string& name, const std::vector<std::string>& state,
+            const std::vector<ParamGroup>& groups, const OptimizerOptions& options);
 
  private:
   friend detail::OptimizerImpl& detail::impl_of(const Optimizer& optimizer);
+  friend class detail::OwnRule;
   detail::OptimizerImpl& impl() const;
+  /// Updates one parameter with ordinary ops, which are not recorded. It should read nothing on the host, and
+  /// keep all that changes in `state`: a GPU calls it in a skipped step too, and then puts the old values
+  /// back, and a `CudaGraph` replays its ops without calling it. If it throws, the step has changed nothing.
+  virtual void update(const ParamUpdate& step) const;
 
   std::unique_ptr<detail::OptimizerImpl> impl_;
 };

@@ -7,6 +7,32 @@
 
 namespace lockstep::kernels {
 
+/// From 1 at a `progress` of 0, down to 0 at 1.
+LOCKSTEP_HD double half_cosine(double progress) {
+#ifdef __CUDA_ARCH__
+  return 0.5 * (1 + cospi(progress));  // needs no stack frame, unlike cos
+#else
+  return 0.5 * (1 + std::cos(M_PI * progress));
+#endif
+}
+
+LOCKSTEP_HD double one_cycle_factor(const optim::Schedule& schedule, double t) {
+  const auto total = static_cast<double>(schedule.total_steps);
+  const double peak = schedule.pct_start * total - 1;
+  const double first = 1 / schedule.div_factor;
+  const double last = first / schedule.final_div_factor;
+  if (t < peak) return 1 + (first - 1) * half_cosine(t / peak);
+  return t >= total - 1 ? last : last + (1 - last) * half_cosine((t - peak) / (total - 1 - peak));
+}
+
+/// How far step `t` is into its period.
+LOCKSTEP_HD double restart_progress(const optim::Schedule& schedule, int64_t t) {
+  int64_t period = schedule.step_size;
+  if (schedule.t_mult == 1) t %= period;
+  for (; t >= period; period *= schedule.t_mult) t -= period;
+  return static_cast<double>(t) / static_cast<double>(period);
+}
+
 LOCKSTEP_HD double schedule_factor(const optim::Schedule& schedule, int64_t applied_steps) {
   const auto t = static_cast<double>(applied_steps);
   const auto warmup = static_cast<double>(schedule.warmup_steps);
@@ -14,19 +40,22 @@ LOCKSTEP_HD double schedule_factor(const optim::Schedule& schedule, int64_t appl
   const auto progress = [&] {
     return std::fmin(1.0, (t - warmup) / (static_cast<double>(schedule.total_steps) - warmup));
   };
+  const double least = schedule.min_lr_rate;
   switch (schedule.decay) {
     case optim::Decay::Linear:
-      return 1 - progress();
+      return least + (1 - least) * (1 - progress());
     case optim::Decay::Cosine:
-#ifdef __CUDA_ARCH__
-      return 0.5 * (1 + cospi(progress()));  // needs no stack frame, unlike cos
-#else
-      return 0.5 * (1 + std::cos(M_PI * progress()));
-#endif
+      return least + (1 - least) * half_cosine(progress());
+    case optim::Decay::CosineWarmRestarts:
+      return least +
+             (1 - least) * half_cosine(restart_progress(schedule, applied_steps - schedule.warmup_steps));
     case optim::Decay::InverseSqrt:
-      return std::sqrt(warmup / t);
+      return std::fmax(least, std::sqrt(warmup / t));
     case optim::Decay::Step:
-      return std::pow(schedule.gamma, std::floor((t - warmup) / static_cast<double>(schedule.step_size)));
+      return std::fmax(least, std::pow(schedule.gamma,
+                                       std::floor((t - warmup) / static_cast<double>(schedule.step_size))));
+    case optim::Decay::OneCycle:
+      return one_cycle_factor(schedule, t);
     default:
       return 1;
   }
@@ -78,6 +107,8 @@ LOCKSTEP_HD Coefficients<double> rule_coefficients(const Hyperparameters& h, dou
   c.step_size = lr;
   const auto t = static_cast<double>(step);
   switch (h.rule) {
+    case RuleKind::Own:
+      break;
     case RuleKind::Sgd:
     case RuleKind::Nesterov:
       c.nesterov = h.rule == RuleKind::Nesterov;

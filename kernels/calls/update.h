@@ -59,7 +59,7 @@ struct SlotTable {
   const double* local_squares = nullptr;
 };
 
-enum class RuleKind : int64_t { Adam, AdamW, Sgd, Nesterov, Adafactor };
+enum class RuleKind : int64_t { Adam, AdamW, Sgd, Nesterov, Adafactor, Own };
 
 struct AdamSettings {
   double beta1 = 0;
@@ -91,7 +91,8 @@ struct AdafactorSettings {
   friend bool operator==(const AdafactorSettings&, const AdafactorSettings&) = default;
 };
 
-/// The settings of one parameter group. Of the last three, only the rule's own is set.
+/// The settings of one parameter group. Of the last three, only the rule's own is set; a user's rule has
+/// `adam` and `sgd`.
 struct Hyperparameters {
   RuleKind rule = RuleKind::Adam;
   double lr = 0;

@@ -22,7 +22,8 @@ void check_schedule(const char* op, const optim::Schedule& schedule) {
   using optim::Decay;
   if (schedule.warmup_steps < 0)
     fail(op, ": the schedule's warmup_steps cannot be negative, got ", schedule.warmup_steps);
-  const bool ends = schedule.decay == Decay::Linear || schedule.decay == Decay::Cosine;
+  const bool ends =
+      schedule.decay == Decay::Linear || schedule.decay == Decay::Cosine || schedule.decay == Decay::OneCycle;
   if (ends && schedule.total_steps <= schedule.warmup_steps) {
     fail(op, ": the schedule's total_steps must exceed its warmup_steps, got ", schedule.total_steps, " and ",
          schedule.warmup_steps);
@@ -32,6 +33,21 @@ void check_schedule(const char* op, const optim::Schedule& schedule) {
   if (schedule.decay == Decay::Step && schedule.step_size < 1)
     fail(op, ": a Step schedule needs a step_size of at least 1, got ", schedule.step_size);
   check_setting(op, "the schedule's gamma", schedule.gamma);
+  check_probability(op, "the schedule's min_lr_rate", schedule.min_lr_rate);
+  if (schedule.decay == Decay::CosineWarmRestarts &&
+      (schedule.step_size < 1 || schedule.t_mult < 1 || schedule.t_mult > 1000)) {
+    fail(op,
+         ": a CosineWarmRestarts schedule needs a step_size of at least 1 and a t_mult from 1 to 1000, got ",
+         schedule.step_size, " and ", schedule.t_mult);
+  }
+  if (schedule.decay != Decay::OneCycle) return;
+  check_probability(op, "the schedule's pct_start", schedule.pct_start);
+  if (!(schedule.div_factor > 0 && schedule.final_div_factor > 0))
+    fail(op, ": the schedule's div_factor and final_div_factor must be positive, got ", schedule.div_factor,
+         " and ", schedule.final_div_factor);
+  if (schedule.warmup_steps != 0 || schedule.min_lr_rate != 0)
+    fail(op,
+         ": a OneCycle schedule takes no warmup_steps or min_lr_rate; set pct_start and final_div_factor");
 }
 
 void check_options(const char* op, const StepOptions& options) {
@@ -44,7 +60,7 @@ void check_options(const char* op, const StepOptions& options) {
 }
 
 /// The rule's defaults, overridden by what `group` sets.
-kernels::Hyperparameters settings_of(const Rule& rule, const optim::ParamGroup& group) {
+kernels::Hyperparameters resolved_settings(const Rule& rule, const optim::ParamGroup& group) {
   kernels::Hyperparameters settings = rule.defaults;
   settings.lr = group.lr.value_or(settings.lr);
   settings.weight_decay = group.weight_decay.value_or(settings.weight_decay);
@@ -60,13 +76,13 @@ OptimizerImpl::OptimizerImpl(std::unique_ptr<Rule> rule, const std::vector<optim
                              const StepOptions& options)
     : rule_(std::move(rule)), options_(options) {
   const char* op = rule_->name;
-  settings_of(*rule_, {});  // a bad default is refused even if every group overrides it
+  resolved_settings(*rule_, {});  // a bad default is refused even if every group overrides it
   check_options(op, options);
   if (groups.size() > INT16_MAX)
     fail(op, ": there can be at most ", INT16_MAX, " parameter groups, got ", groups.size());
   std::unordered_map<const Leaf*, size_t> group_of;
   for (size_t g = 0; g < groups.size(); ++g) {
-    groups_.push_back(settings_of(*rule_, groups[g]));
+    groups_.push_back(resolved_settings(*rule_, groups[g]));
     for (const Tensor& tensor : distinct_leaves(op, groups[g].params)) {
       Leaf* leaf = leaf_of(tensor);
       const auto [first, is_new] = group_of.emplace(leaf, g);

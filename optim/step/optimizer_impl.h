@@ -34,11 +34,14 @@ class OptimizerImpl {
   std::span<Leaf* const> leaves() const { return leaves_; }
 
   kernels::Hyperparameters& group(const char* op, size_t index);
+  const kernels::Hyperparameters& settings_of(const OptimizedParameter& parameter) const {
+    return groups_[parameter.group];
+  }
   size_t group_count() const { return groups_.size(); }
   std::vector<double> rates() const;
   int64_t group_of(size_t parameter) const { return parameters_[parameter].group; }
   const optim::Schedule& schedule() const { return options_.schedule; }
-  const Rule& rule() const { return *rule_; }
+  Rule& rule() const { return *rule_; }
   /// Waits for the device, and raises what earlier steps left pending.
   kernels::StepStatus read_status(const char* op = "state_dict");
 
@@ -63,6 +66,9 @@ class OptimizerImpl {
   void prepare_state(Device device);
   kernels::Participant prepare(Device device, std::vector<LossScale*>& scales, Reducer* sharing);
   void add_slot(OptimizedParameter& parameter, std::vector<LossScale*>& scales);
+  static void decide(std::span<OptimizerImpl* const> optimizers,
+                     std::span<const kernels::Participant> participants, std::span<LossScale* const> scales,
+                     const kernels::Settle& settle, Device device);
   void mark_written();
   void start_status_read(const Tensor& status);
   static void check_statuses(std::span<OptimizerImpl* const> optimizers, size_t leave_pending);

@@ -4,8 +4,9 @@
 // update itself. Everything else belongs to the step (step.cc) and is the same for all: reducing over ranks,
 // clipping, skipping, loss scales, schedules, capture, and saving and loading the state.
 //
-// A new rule is a class in optim/rules/ and an `Optimizer` whose constructor passes it on; sgd.cc is the
-// shortest. It also needs a `RuleKind`, and that kind's case in `rule_coefficients` (kernels/calls/settle.h).
+// A rule in ordinary ops needs only the public `Optimizer::update`, as in optim/rules/rmsprop.cc. A fused one
+// is a class in optim/rules/ and an `Optimizer` whose constructor passes it on; sgd.cc is the shortest. It
+// also needs a `RuleKind`, and that kind's case in `rule_coefficients` (kernels/calls/settle.h).
 
 #include <cmath>
 
@@ -30,6 +31,9 @@ struct OptimizedParameter {
   int16_t group = 0;
   std::vector<ParameterState> state = {};
 };
+
+/// Tensors that have been written, each with a copy of its old values.
+using Undo = std::vector<std::pair<Tensor, Tensor>>;
 
 class Rule {
  public:
@@ -64,6 +68,11 @@ class Rule {
   virtual void apply(Device device, const kernels::Participant& step) const {
     kernels::dispatch("step", device, kernels::ApplyUpdate{step.table, step.coefficients});
   }
+
+  /// Whether it updates in `attempt`, which may throw, and not in `apply`, which cannot.
+  virtual bool may_throw() const { return false; }
+  virtual void attempt(Device /*device*/, const kernels::Participant& /*step*/, Undo& /*undo*/) const {}
+  virtual void moved_to(const optim::Optimizer& /*owner*/) {}
 
   const char* const name;
   const kernels::Hyperparameters defaults;

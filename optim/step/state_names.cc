@@ -52,7 +52,7 @@ std::vector<Identity> take_identities(StateDict& state) {
       return entry ? load_integer(kLoad, entry.key(), entry.mapped()) : -1;
     };
     parameters.push_back({.namesake = number("namesake"), .group = number("group")});
-    for (const char* moment : {"exp_avg", "exp_avg_sq", "momentum_buffer"}) {
+    for (const char* moment : {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg"}) {
       if (const auto entry = state.find(key_of(i, moment)); entry != state.end() && entry->second.defined())
         parameters.back().shape = entry->second.shape();
     }

@@ -10,6 +10,7 @@
 
 #include <lockstep/core/autograd/replay_hooks.h>
 #include <lockstep/core/tensor/checks.h>
+#include <lockstep/core/tensor/map.h>
 #include <lockstep/kernels/math/element.h>
 #include <lockstep/kernels/math/walk.h>
 #include <lockstep/kernels/runtime/dispatch.h>
@@ -43,10 +44,16 @@ std::string OptimizerImpl::describe_settings() const {
   // A rank that ran out of memory in a step, and caught that, is one behind the others.
   text += concat(", after ", steps_on_ranks_, " steps together");
   // Naming each field means that a new one does not compile until it is compared too.
-  const auto& [decay, warmup_steps, total_steps, step_size, gamma] = options_.schedule;
-  std::vector<double> rest{options_.max_grad_norm, gamma,
+  const auto& [decay, warmup_steps, total_steps, step_size, gamma, min_lr_rate, t_mult, pct_start, div_factor,
+               final_div_factor] = options_.schedule;
+  std::vector<double> rest{options_.max_grad_norm,
+                           gamma,
+                           min_lr_rate,
+                           pct_start,
+                           div_factor,
+                           final_div_factor,
                            static_cast<double>(options_.max_consecutive_skips)};
-  for (const int64_t number : {static_cast<int64_t>(decay), warmup_steps, total_steps, step_size})
+  for (const int64_t number : {static_cast<int64_t>(decay), warmup_steps, total_steps, step_size, t_mult})
     rest.push_back(number);
   for (const kernels::Hyperparameters& group : groups_) {
     rest.insert(rest.end(), {static_cast<double>(group.rule), group.weight_decay});
@@ -210,6 +217,30 @@ kernels::StepStatus OptimizerImpl::read_status(const char* op) {
   return status;
 }
 
+/// Runs `settle`, and then the rules that may throw. If one does, all that those have changed is put back.
+void OptimizerImpl::decide(std::span<OptimizerImpl* const> optimizers,
+                           std::span<const kernels::Participant> participants,
+                           std::span<LossScale* const> scales, const kernels::Settle& settle, Device device) {
+  Undo undo;
+  if (std::ranges::any_of(optimizers, [](const OptimizerImpl* each) { return each->rule_->may_throw(); })) {
+    const auto keep = [&](const Tensor& tensor) { undo.emplace_back(tensor, tensor.clone()); };
+    for (const OptimizerImpl* optimizer : optimizers)
+      std::ranges::for_each(std::array{optimizer->steps_, optimizer->status_}, keep);
+    for (const LossScale* scale : scales)
+      std::ranges::for_each(std::array{scale->own.scale, scale->own.counters}, keep);
+  }
+  kernels::dispatch("step", device, settle);
+  try {
+    for (size_t i = 0; i < optimizers.size(); ++i)
+      optimizers[i]->rule_->attempt(device, participants[i], undo);
+  } catch (...) {
+    // Backwards, since two optimizers may share a parameter. A capture that fails has run nothing.
+    for (auto entry = undo.rbegin(); step_in_capture == nullptr && entry != undo.rend(); ++entry)
+      copy_into(entry->first, entry->second);
+    throw;
+  }
+}
+
 optim::StepResult OptimizerImpl::step(std::span<OptimizerImpl* const> optimizers, Reducer* reducer) {
   const auto modes = plain_modes();
 
@@ -257,7 +288,7 @@ optim::StepResult OptimizerImpl::step(std::span<OptimizerImpl* const> optimizers
   // 3. Measure, decide and apply, all on the device.
   for (size_t i = 0; i < optimizers.size(); ++i)
     optimizers[i]->slots_.measure("step", participants[i].table, device, sharing);
-  kernels::dispatch("step", device, settle);
+  decide(optimizers, participants, scales, settle, device);
   for (size_t i = 0; i < optimizers.size(); ++i) optimizers[i]->rule_->apply(device, participants[i]);
 
   // 4. The host's bookkeeping, and the errors of earlier steps.
