@@ -9,7 +9,7 @@ NEAR_THE_LARGEST = {"huge", "all bounds"}
 SQUARES_OUT_OF_RANGE = NEAR_THE_LARGEST | {"large", "small", "large constant", "all large", "all small"}
 FAR_FROM_ZERO = {"constant", "large constant", "offset"}
 
-LOSSES = ("mse_loss", "cross_entropy", "binary_cross_entropy")
+LOSSES = ("mse_loss", "cross_entropy", "binary_cross_entropy", "l1_loss", "smooth_l1_loss", "huber_loss", "nll_loss", "kl_div")
 PRODUCTS = ("matmul", "linear", "conv", "attention", "mul_broadcast", "div_broadcast")
 CENTRED = ("var", "std", "layer_norm", "group_norm", "batch_norm")
 SQUARING = (*CENTRED, "norm", "rms_norm")

@@ -25,6 +25,15 @@ installed() {
   train_with -DCMAKE_PREFIX_PATH="$scratch/moved"
 }
 
+# own_kernel BUILD FLAG...
+own_kernel() {
+  cmake --install "$1" --prefix "$scratch/installed" >/dev/null
+  cmake -S "$here/../../samples/projects/own_kernel" -B "$scratch/build" -G Ninja \
+    -DCMAKE_PREFIX_PATH="$scratch/installed" "${@:2}"
+  cmake --build "$scratch/build"
+  ctest --test-dir "$scratch/build" --output-on-failure --no-tests=error
+}
+
 # Needs qemu-user, to stand in for processors at and below the baseline.
 archive() {
   local name

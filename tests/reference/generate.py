@@ -278,6 +278,91 @@ def gpt_case() -> Case:
     return {"ids": ids, "loss": loss} | gradients
 
 
+def recurrent_case(layer: nn.RNNBase) -> Case:
+    """Run padded sequences through PyTorch's packing, from a given first state."""
+    randomise(layer)
+    x = sample(3, 4, 2).requires_grad_()
+    first = {"h_0": sample(4, 3, 2)} | ({"c_0": sample(4, 3, 2)} if isinstance(layer, nn.LSTM) else {})
+    lengths = torch.tensor([2, 4, 1])
+    packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+    output, last = layer(packed, tuple(first.values()) if len(first) == 2 else first["h_0"])
+    output, _ = nn.utils.rnn.pad_packed_sequence(output, batch_first=True)
+    y = torch.cat([part.flatten() for part in (output, *last)])
+    seed = sample(*y.shape)
+    y.backward(seed)
+    case = snapshot("state.", layer.state_dict()) | first
+    case |= {"x": x, "lengths": lengths, "y": y, "seed": seed, "dx": x.grad}
+    return case | {f"grad.{name}": p.grad for name, p in layer.named_parameters()}
+
+
+def resizing_case() -> Case:
+    x = sample(1, 2, 3, 5)
+    bilinear = partial(functional.interpolate, x, mode="bilinear")
+    return {
+        "x": x,
+        "nearest": functional.interpolate(x, (2, 9)),
+        "nearest_scaled": functional.interpolate(x, scale_factor=1.7),
+        "bilinear": bilinear((5, 3)),
+        "bilinear_scaled": bilinear(scale_factor=1.5),
+        "bilinear_aligned": bilinear((4, 7), align_corners=True),
+        "adaptive": functional.adaptive_avg_pool2d(x, (2, 3)),
+        "adaptive_even": functional.adaptive_avg_pool2d(x, (3, 1)),
+        "adaptive_global": functional.adaptive_avg_pool2d(x, 1),
+    }
+
+
+def matrix_optimizer_cases() -> dict[str, Case]:
+    inputs = {"wide": sample(2, 4), "tall": sample(5, 3)}
+    inputs |= {f"{name}_gradients": sample(10, *value.shape) for name, value in inputs.items()}
+    makers: dict[str, MakeOptimizer] = {
+        "rmsprop": optim.RMSprop,
+        "rmsprop_options": partial(
+            optim.RMSprop, lr=0.1, alpha=0.9, eps=0.01, weight_decay=0.1, momentum=0.5, centered=True
+        ),
+        "muon": optim.Muon,
+        "muon_options": partial(
+            optim.Muon,
+            lr=0.1,
+            weight_decay=0,
+            momentum=0.5,
+            nesterov=False,
+            ns_steps=3,
+            adjust_lr_fn="match_rms_adamw",
+        ),
+    }
+    cases = {"matrix_inputs": inputs}
+    for name, make in makers.items():
+        params = {key: inputs[key].clone().requires_grad_() for key in ("wide", "tall")}
+        optimizer = make(list(params.values()))
+        for step in range(10):
+            for key, param in params.items():
+                param.grad = inputs[f"{key}_gradients"][step].clone()
+            optimizer.step()
+        cases[name] = {"moved": torch.cat([(param - inputs[key]).flatten() for key, param in params.items()])}
+    return cases
+
+
+def schedule_case() -> Case:
+    schedulers = optim.lr_scheduler
+    makers = {
+        "one_cycle": partial(schedulers.OneCycleLR, max_lr=1, total_steps=12, final_div_factor=10),
+        "restarts": partial(schedulers.CosineAnnealingWarmRestarts, T_0=5),
+        "longer_restarts": partial(schedulers.CosineAnnealingWarmRestarts, T_0=3, T_mult=2, eta_min=0.1),
+        "floor": partial(schedulers.CosineAnnealingLR, T_max=11, eta_min=0.1),
+    }
+    case = {}
+    for name, make in makers.items():
+        optimizer = optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+        scheduler = make(optimizer)
+        rates = []
+        for _ in range(12):
+            rates.append(scheduler.get_last_lr()[0])
+            optimizer.step()
+            scheduler.step()
+        case[name] = torch.tensor(rates)
+    return case
+
+
 def encode(tensor: Tensor) -> str:
     values = tensor.flatten().tolist()
     if tensor.is_floating_point():
@@ -305,6 +390,9 @@ def main() -> None:
     torch.manual_seed(0)
     cases = layer_cases() | loss_cases() | optimizer_cases()
     cases |= {"training": training_case()} | transformer_cases() | {"gpt": gpt_case()}
+    for name, kind in {"lstm": nn.LSTM, "gru": nn.GRU}.items():
+        cases[name] = recurrent_case(kind(2, 2, num_layers=2, batch_first=True, bidirectional=True))
+    cases |= {"resizing": resizing_case(), "schedules": schedule_case()} | matrix_optimizer_cases()
     arguments.out.write_text(render(cases))
 
 
