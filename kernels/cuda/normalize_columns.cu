@@ -179,6 +179,10 @@ LOCKSTEP_KERNEL __launch_bounds__(kBlock)
   });
 }
 
+/// A type of this file's own. Each file has its own copy of a kernel, but the linker keeps one launcher for
+/// equal types, so with plain `Partials` either this copy or that of normalize.cu could never run.
+struct ColumnSpreads : Partials<Spread<float>> {};
+
 /// The blocks have done most of the work, so one team for each line is enough.
 template <class Source, class Sink>
 void finish_lines(const Stream& stream, int64_t lines, int64_t partials, const Source& source,
@@ -206,8 +210,8 @@ void normalize_columns(const Normalize& call, const Stream& stream) {
                     const Buffer partials(stream.device(), count * sizeof(Spread<float>));
                     auto* spreads = partials.data<Spread<float>>();
                     launch<measure_columns_kernel<N>>(columns.grid(), stream, call, columns, spreads);
-                    finish_lines(stream, call.geometry.sets(), count,
-                                 Partials<Spread<float>>{spreads, per_set}, MeansAndVariances<float>{call});
+                    finish_lines(stream, call.geometry.sets(), count, ColumnSpreads{{spreads, per_set}},
+                                 MeansAndVariances<float>{call});
                   }
                   launch<normalize_columns_kernel<N>>(columns.grid(), stream, call, columns);
                 });
