@@ -5,6 +5,7 @@
 
 #include <CLI/CLI.hpp>
 
+#include "emulator/memory.h"
 #include "table.h"
 
 namespace {
@@ -27,6 +28,8 @@ int report(const Options& options) {
   std::vector<counts::Row> rows;
   for (const std::string& name : options.names) {
     const counts::Count count = counts::count(workload(name), bytes);
+    // What this workload uploaded would be labels, indices or a skip flag to the next one's kernels.
+    if (bytes) emulator::zero_device_memory();
     rows.emplace_back(name, count);
     if (options.json) std::cout << counts::json(count) << std::flush;
     if (options.details) std::cout << name << "\n\n" << counts::details(count.steps) << '\n';

@@ -13,6 +13,7 @@
 #include "emulator/crashes.h"
 #include "emulator/settings.h"
 #include "emulator/state.h"
+#include "emulator/streams.h"
 
 namespace emulator {
 namespace {
@@ -139,6 +140,14 @@ std::string describe_address(const void* address) {
 void expect_sparse_accesses() {
   memory().arena.use_small_pages();
   memory().arena.set_accessible(true);
+}
+
+void zero_device_memory() {
+  const std::lock_guard lock(state().mutex);
+  finish_everything();
+  for (const auto& [begin, allocation] : memory().allocations) {
+    if (allocation.device != kHost) Arena::zero(allocation.begin, allocation.size);
+  }
 }
 
 bool is_device_address(const void* address) { return memory().arena.contains(address); }

@@ -66,6 +66,8 @@ size_t bytes_awaiting_recycling();
 size_t total_bytes();
 /// Makes touching a little of a large array cost only a little of the host's memory.
 void expect_sparse_accesses();
+/// For sampled runs, after running what is pending: every allocation holds zeros again, as a new one does.
+void zero_device_memory();
 
 size_t free_bytes(int device);
 /// For the faults in which a vendor's own allocation fails.
