@@ -1,7 +1,7 @@
 """Compares every op and its gradients with PyTorch's, in every dtype, on inputs that are hard to get right.
 
-The reference is PyTorch in f64 on the same inputs, so that its own 16-bit errors do not count. A difference fails
-unless known.py explains it. Usage: compare.py build/bin/run_ops [--device cuda] [OP...]
+The reference is PyTorch in f64 on the same inputs, so that its own 16-bit errors do not count. A difference
+fails unless known.py explains it. Usage: compare.py build/bin/run_ops [--device cuda] [OP...]
 """
 
 import argparse
@@ -43,7 +43,9 @@ def inputs_for(dtype):
         return torch.rand(SHAPE, generator=generator, dtype=torch.float64) * 2 - 1
 
     def among(values):
-        return torch.tensor(values, dtype=torch.float64)[torch.randint(len(values), SHAPE, generator=generator)]
+        return torch.tensor(values, dtype=torch.float64)[
+            torch.randint(len(values), SHAPE, generator=generator)
+        ]
 
     cases = {
         "ordinary": [3 * noise() for _ in range(3)],
@@ -84,14 +86,14 @@ def run_twin(twin, inputs):
         if y.requires_grad:
             incoming = torch.tensor([1, -0.5, 0.25, 2, -1], dtype=y.dtype)[torch.arange(y.numel()) % 5]
             gradients = torch.autograd.grad(y, inputs, incoming.view(y.shape), allow_unused=True)
-            results |= {"d" + name: g for name, g in zip("abc", gradients) if g is not None}
+            results |= {"d" + name: g for name, g in zip("abc", gradients, strict=True) if g is not None}
     except (RuntimeError, IndexError, TypeError, ValueError):
         return None
     return results
 
 
 def disagreement(actual, exact, dtype):
-    """The first element of `actual` that is not `exact` up to rounding to `dtype`, in words. Empty if none."""
+    """The first element of `actual` that is not `exact` up to rounding to `dtype`, in words, or ""."""
     if actual.shape != exact.shape:
         return f"shape {list(actual.shape)} for {list(exact.shape)}"
     if actual.is_floating_point():
@@ -138,7 +140,7 @@ def run_lockstep(program, device, cases):
         keyed = {
             f"{op}/{n}/{letter}": x.clone()
             for n, (op, _, _, inputs) in enumerate(cases)
-            for letter, x in zip("abc", inputs)
+            for letter, x in zip("abc", inputs, strict=True)
         }
         save_file(keyed, given)
         subprocess.run([program, device, given, taken], check=True)
@@ -162,7 +164,7 @@ def main():
     cases = [(op, *each) for op in arguments.ops for each in inputs]
     reasons = collections.Counter()
     failures = set()
-    for case, layouts in zip(cases, run_lockstep(arguments.program, arguments.device, cases)):
+    for case, layouts in zip(cases, run_lockstep(arguments.program, arguments.device, cases), strict=True):
         for ours in layouts:
             for d in differences(*case, ours):
                 if reason := explain(d):
@@ -172,7 +174,9 @@ def main():
                     failures.add(f"{d.op} of {d.dtype}, {d.inputs}: {d.part}: {d.detail}{note}")
     print(*sorted(failures), sep="\n")
     print(*(f"{count:5} known: {reason}" for reason, count in reasons.most_common()), sep="\n")
-    print(f"{2 * len(cases)} cases against PyTorch {torch.__version__}: {len(failures)} unexplained differences")
+    print(
+        f"{2 * len(cases)} cases against PyTorch {torch.__version__}: {len(failures)} unexplained differences"
+    )
     return 1 if failures else 0
 
 
