@@ -14,7 +14,14 @@ import chart
 
 BENCH = Path(__file__).resolve().parent
 STEPS = ["mlp_step", "wgan_gp_iteration", "t5_step"]
-MODELS = ["gpt2_step", "gpt2_step_fused", "long_context", "resnet18_step", "resnet50_step", "resnet50_step_fused"]
+MODELS = [
+    "gpt2_step",
+    "gpt2_step_fused",
+    "long_context",
+    "resnet18_step",
+    "resnet50_step",
+    "resnet50_step_fused",
+]
 NAMES = ["update_large", "update_many", *STEPS, *MODELS]
 # The updates have no forward to compile, and torch.compile has no second derivative for the gradient penalty.
 COMPILABLE = [*MODELS, "t5_step", "mlp_step"]

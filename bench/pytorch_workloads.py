@@ -145,8 +145,8 @@ WORKLOADS: dict[str, tuple[Callable[[Setup], Run], int, int]] = {
     "wgan_gp_iteration": (wgan_gp_iteration, 3, 9),
     "t5_step": (t5_step, 2, 7),
     "gpt2_step": (gpt2_step, 2, 5),
-        "gpt2_step_fused": (gpt2_step, 2, 5),  # torch.compile does its own fusing
-"long_context": (long_context, 2, 5),
+    "gpt2_step_fused": (gpt2_step, 2, 5),  # torch.compile does its own fusing
+    "long_context": (long_context, 2, 5),
     "resnet18_step": (lambda setup: train_resnet(setup, resnet18()), 2, 5),
     "resnet50_step": (lambda setup: train_resnet(setup, resnet50()), 2, 5),
     "resnet50_step_fused": (lambda setup: train_resnet(setup, resnet50()), 2, 5),

@@ -267,7 +267,7 @@ def transformer_cases() -> dict[str, Case]:
 
 
 def gpt_case() -> Case:
-    """Keep the file small: the weights come from a formula, and every seventh gradient stands for the rest."""
+    """For a small file, the weights come from a formula, and every seventh gradient stands for all."""
     model = Gpt2(Config(vocabulary=11, context=6, layers=2, heads=2, width=16))
     for name, value in model.state_dict().items():
         value.copy_(torch.sin(torch.arange(value.numel()).double() ** 2 + len(name)).view_as(value) / 4)
