@@ -157,8 +157,8 @@ void affine_gradients(const NormalizeGrad& call, const T* x, const T* dy) {
         for (; c < set_end; ++c) {
           const int64_t at = (sample * g.channels + c) * g.spatial;
           dweight[c - begin] +=
-              sum_of(g.spatial, [=](int64_t i) { return dy[at + i] * standard(x[at + i]); });
-          dbias[c - begin] += sum_of(g.spatial, [=](int64_t i) { return dy[at + i]; });
+              sum_of(g.spatial, [=](int64_t i) -> double { return dy[at + i] * standard(x[at + i]); });
+          dbias[c - begin] += sum_of(g.spatial, [=](int64_t i) -> double { return dy[at + i]; });
         }
       }
     }
