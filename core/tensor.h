@@ -16,11 +16,11 @@
 #include <lockstep/kernels/error.h>
 #include <lockstep/kernels/shape.h>
 
-// NOLINTBEGIN(bugprone-reserved-identifier): CUDA's 16-bit types, which `data_ptr` takes without CUDA's
-// headers.
+// CUDA's 16-bit types, which `data_ptr` takes without CUDA's headers.
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
 struct __half;
 struct __nv_bfloat16;
-// NOLINTEND(bugprone-reserved-identifier)
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 
 namespace lockstep {
 

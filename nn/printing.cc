@@ -16,7 +16,8 @@ std::string class_name(const Module& module) {
   int depth = 0;
   for (const char c : std::string(full ? full.get() : "Module")) {
     depth += c == '<' ? 1 : 0;
-    if (depth == 0) name = c == ':' ? "" : name + c;
+    if (depth == 0) name += c;
+    if (depth == 0 && c == ':') name.clear();
     depth -= c == '>' ? 1 : 0;
   }
   return name;

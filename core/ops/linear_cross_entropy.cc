@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include <lockstep/core/autograd/node.h>
 #include <lockstep/core/autograd/sum.h>
 #include <lockstep/core/elementwise.h>
 #include <lockstep/core/ops/autocast.h>

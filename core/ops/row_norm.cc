@@ -128,7 +128,7 @@ AddNormResult row_norm(const char* op, bool centred, const Tensor& x, const Tens
   return normalize_rows(op, norm, x, residual, weight, bias);
 }
 
-const Tensor& checked_residual(const char* op, const Tensor& x, const Tensor& residual) {
+Tensor checked_residual(const char* op, const Tensor& x, const Tensor& residual) {
   check_floating(op, residual);
   check_shape(op, "the residual", residual, x.shape());
   check_same_device(op, x, residual);

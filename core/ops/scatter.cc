@@ -6,6 +6,7 @@
 
 #include <lockstep/core/creation.h>
 #include <lockstep/core/ops/scatter.h>
+#include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/for_each.h>
 #include <lockstep/core/tensor/map.h>
 #include <lockstep/kernels/calls/embedding.h>

@@ -27,8 +27,8 @@ void SharedScales::describe(Report::Scales& report) const {
   report = {.count = std::ssize(scales_), .is_used = is_used_};
   for (const std::shared_ptr<LossScale>& scale : scales_) {
     report.growth_intervals = report.growth_intervals * 31 + static_cast<uint64_t>(scale->growth_interval);
-    report.may_differ |= static_cast<int16_t>(scale->needs_agreement);
-    report.new_backward |= static_cast<int16_t>(scale->new_backward);
+    if (scale->needs_agreement) report.may_differ = 1;
+    if (scale->new_backward) report.new_backward = 1;
   }
 }
 
@@ -42,8 +42,8 @@ void SharedScales::merge(const char* op, Report::Scales& all, const Report::Scal
   if (all.count != other.count) all.count = -1;
   if (all.is_used == 0) all.growth_intervals = other.growth_intervals;
   all.is_used |= other.is_used;
-  all.may_differ |= other.may_differ;
-  all.new_backward |= other.new_backward;
+  all.may_differ = std::max(all.may_differ, other.may_differ);
+  all.new_backward = std::max(all.new_backward, other.new_backward);
 }
 
 void SharedScales::equalize(Group& group, const Report::Scales& all, Device device) const {

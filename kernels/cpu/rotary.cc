@@ -20,7 +20,7 @@ void rotate_rows(const Rotary& call, int64_t begin, int64_t end) {
     load_tile(x, advance(call.x, call.dtype, starts[Rotary::kX]), call.dtype, {.columns = call.width});
     const T* cos = static_cast<const T*>(call.cos) + starts[Rotary::kAngles];
     const T* sin = static_cast<const T*>(call.sin) + starts[Rotary::kAngles];
-    if (call.interleaved) {
+    if (call.interleaved) {  // NOLINT(bugprone-branch-clone): it cannot see into OpenMP's loops
 #pragma omp simd
       for (int64_t i = 0; i < pairs; ++i) Rotary::rotate(x[2 * i], x[2 * i + 1], cos[i], sign * sin[i]);
     } else {

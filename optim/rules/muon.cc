@@ -11,7 +11,7 @@
 namespace lockstep::optim {
 namespace {
 
-const std::vector<ParamGroup>& checked_for_muon(const std::vector<ParamGroup>& groups, const MuonOptions& o) {
+std::vector<ParamGroup> checked_for_muon(const std::vector<ParamGroup>& groups, const MuonOptions& o) {
   if (o.ns_steps < 0 || o.ns_steps >= 100)
     detail::fail("Muon: ns_steps must be from 0 to 99, got ", o.ns_steps);
   for (const ParamGroup& group : groups) {
