@@ -165,9 +165,13 @@ void make_room_for_descriptors(int64_t count) {
 
 void close_in_children(const std::vector<Endpoint>& ends) {
   for (const int number : open_descriptors()) {
+    // Its owner's thread may close it at any time, and the number may then go to another file. So the file is
+    // identified before it is found to be one of ours, and without using the descriptor.
+    struct stat file = {};
+    if (stat(concat("/proc/self/fd/", number).c_str(), &file) != 0) continue;
     for (const auto getter : {getsockname, getpeername}) {
       if (std::ranges::find(ends, query(getter, number)) != ends.end())
-        ForkState::get().close_in_children(number);
+        ForkState::get().close_in_children(number, {file.st_dev, file.st_ino});
     }
   }
 }

@@ -27,15 +27,17 @@ class ForkState {
   /// The number of forks that lie between the first process and this one.
   int depth() const { return depth_; }
 
+  using File = std::pair<dev_t, ino_t>;
+
   /// A child does not keep this socket or lock open. Otherwise nobody would notice the death of its parent.
-  void close_in_children(int descriptor) {
+  void close_in_children(int descriptor) { close_in_children(descriptor, file_of(descriptor)); }
+  /// The same, as long as the number stands for `file`.
+  void close_in_children(int descriptor, File file) {
     const std::lock_guard lock(mutex_);
-    files_[descriptor] = file_of(descriptor);
+    files_[descriptor] = file;
   }
 
  private:
-  using File = std::pair<dev_t, ino_t>;
-
   ForkState() {
     pthread_atfork([] { get().mutex_.lock(); }, [] { get().mutex_.unlock(); }, [] { get().enter_child(); });
   }
