@@ -28,15 +28,9 @@ constexpr std::pair<DType, std::string_view> kDTypes[] = {
     {DType::Bool, "BOOL"}, {DType::U8, "U8"},     {DType::I32, "I32"}, {DType::I64, "I64"},
     {DType::F16, "F16"},   {DType::BF16, "BF16"}, {DType::F32, "F32"}, {DType::F64, "F64"}};
 
-struct Entry {
-  std::string name;
-  DType dtype;
-  Shape shape;
-  uint64_t begin;
-  uint64_t end;
-};
+}  // namespace
 
-class Reader {
+class detail::SafetensorsFile::Reader {
  public:
   explicit Reader(const std::filesystem::path& path) : path_(path) {
     std::error_code error;
@@ -48,17 +42,27 @@ class Reader {
     if (!file_) refuse(std::strerror(errno));
     size_ = static_cast<uint64_t>(file_.tellg());
     file_.seekg(0);
+    const std::string header = read_header();
+    data_start_ = sizeof(uint64_t) + header.size();
+    entries = parse_header(header);
+    std::ranges::sort(entries, {}, [](const Entry& entry) { return std::pair(entry.begin, entry.end); });
+    check_coverage(size_ - data_start_);
   }
 
-  StateDict load(Device device) {
-    const std::string header = read_header();
-    std::vector<Entry> entries = parse_header(header);
-    std::ranges::sort(entries, {}, [](const Entry& entry) { return std::pair(entry.begin, entry.end); });
-    check_coverage(entries, size_ - sizeof(uint64_t) - header.size());
-    StateDict tensors;
-    for (const Entry& entry : entries) tensors.emplace(entry.name, read_tensor(entry).to(device));
-    return tensors;
+  Tensor read_tensor(const Entry& entry, const Shape& shape, int64_t first) {
+    Tensor tensor = empty(shape, {.dtype = entry.dtype});
+    const uint64_t size = detail::byte_size(tensor);
+    if (size == 0) return tensor;
+    auto* bytes = static_cast<uint8_t*>(detail::data(tensor));
+    file_.seekg(static_cast<std::streamoff>(data_start_ + entry.begin + first * element_size(entry.dtype)));
+    read(bytes, size);
+    if (entry.dtype == DType::Bool && *std::max_element(bytes, bytes + size) > 1) {
+      refuse("the bool tensor '", entry.name, "' has a byte other than 0 and 1");
+    }
+    return tensor;
   }
+
+  std::vector<Entry> entries;
 
  private:
   template <class... Parts>
@@ -104,17 +108,17 @@ class Reader {
     if (!Json::sax_parse(text, &screen)) refuse("its header ", screen.problem());
     const Json header = Json::parse(text);
     if (!header.is_object()) refuse("its header is not a JSON object");
-    std::vector<Entry> entries;
+    std::vector<Entry> found;
     for (const auto& item : header.items()) {
       const Json& value = item.value();
       if (item.key() != kMetadataKey) {
-        entries.push_back(parse_entry(item.key(), value));
+        found.push_back(parse_entry(item.key(), value));
       } else if (!value.is_null() && !(value.is_object() && std::all_of(value.begin(), value.end(),
                                                                         std::mem_fn(&Json::is_string)))) {
         refuse("its ", kMetadataKey, " is not a map from strings to strings");
       }
     }
-    return entries;
+    return found;
   }
 
   std::vector<uint64_t> parse_sizes(const std::string& name, const Json& entry, const char* key) const {
@@ -165,7 +169,7 @@ class Reader {
   }
 
   /// Every byte after the header must belong to exactly one of the sorted entries.
-  void check_coverage(const std::vector<Entry>& entries, uint64_t available) const {
+  void check_coverage(uint64_t available) const {
     uint64_t covered = 0;
     for (const Entry& entry : entries) {
       if (entry.begin < covered) refuse("tensor '", entry.name, "' overlaps another");
@@ -178,22 +182,25 @@ class Reader {
     if (covered < available) refuse("it has ", available - covered, " trailing bytes after the last tensor");
   }
 
-  Tensor read_tensor(const Entry& entry) {
-    Tensor tensor = empty(entry.shape, {.dtype = entry.dtype});
-    const uint64_t size = entry.end - entry.begin;
-    if (size == 0) return tensor;
-    auto* bytes = static_cast<uint8_t*>(detail::data(tensor));
-    read(bytes, size);
-    if (entry.dtype == DType::Bool && *std::max_element(bytes, bytes + size) > 1) {
-      refuse("the bool tensor '", entry.name, "' has a byte other than 0 and 1");
-    }
-    return tensor;
-  }
-
   std::filesystem::path path_;
   std::ifstream file_;
   uint64_t size_ = 0;
+  uint64_t data_start_ = 0;
 };
+
+detail::SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
+    : reader_(std::make_unique<Reader>(path)) {}
+detail::SafetensorsFile::~SafetensorsFile() = default;
+
+const std::vector<detail::SafetensorsFile::Entry>& detail::SafetensorsFile::entries() const {
+  return reader_->entries;
+}
+
+Tensor detail::SafetensorsFile::read(const Entry& entry, const Shape& shape, int64_t first) {
+  return reader_->read_tensor(entry, shape, first);
+}
+
+namespace {
 
 using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
 
@@ -270,8 +277,13 @@ void save_safetensors(const StateDict& tensors, const std::filesystem::path& pat
 }
 
 StateDict load_safetensors(const std::filesystem::path& path, Device device) {
-  return detail::naming_out_of_memory(detail::concat("load_safetensors of ", path),
-                                      [&] { return Reader(path).load(device); });
+  return detail::naming_out_of_memory(detail::concat("load_safetensors of ", path), [&] {
+    detail::SafetensorsFile file(path);
+    StateDict tensors;
+    for (const auto& entry : file.entries())
+      tensors.emplace(entry.name, file.read(entry, entry.shape).to(device));
+    return tensors;
+  });
 }
 
 }  // namespace lockstep

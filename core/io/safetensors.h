@@ -7,6 +7,30 @@
 
 namespace lockstep::detail {
 
+/// An open safetensors file whose header has been checked, for reading its tensors one at a time.
+class SafetensorsFile {
+ public:
+  struct Entry {
+    std::string name;
+    DType dtype;
+    Shape shape;
+    uint64_t begin;  ///< counted from the end of the header
+    uint64_t end;
+  };
+
+  explicit SafetensorsFile(const std::filesystem::path& path);
+  ~SafetensorsFile();
+
+  /// In the order of their bytes.
+  const std::vector<Entry>& entries() const;
+  /// A CPU tensor of `shape`, from the entry's elements that start at number `first`.
+  Tensor read(const Entry& entry, const Shape& shape, int64_t first = 0);
+
+ private:
+  class Reader;
+  std::unique_ptr<Reader> reader_;
+};
+
 using ByteObserver = std::function<void(const void* bytes, size_t size)>;
 
 /// `save_safetensors`, which holds one tensor on the host at a time. `op` starts its errors, and `observe`,
