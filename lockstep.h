@@ -34,6 +34,7 @@
 #include <lockstep/data/dataset.h>
 #include <lockstep/data/idx.h>
 #include <lockstep/data/image.h>
+#include <lockstep/data/image_folder.h>
 #include <lockstep/data/loader.h>
 #include <lockstep/data/text_pairs.h>
 #include <lockstep/dist/data_parallel.h>
