@@ -39,6 +39,7 @@ set(LOCKSTEP_FOLDERS kernels core nn optim amp dist data training)
 include(cmake/Headers.cmake)
 include(cmake/Unity.cmake)
 include(cmake/Library.cmake)
+include(cmake/Hub.cmake)
 add_subdirectory(dist/launcher)
 
 if(PROJECT_IS_TOP_LEVEL)

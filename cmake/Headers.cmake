@@ -2,7 +2,7 @@
 # each folder under include/lockstep/.
 set(include_dir ${PROJECT_BINARY_DIR}/include)
 file(MAKE_DIRECTORY ${include_dir}/lockstep)
-foreach(entry IN LISTS LOCKSTEP_FOLDERS ITEMS lockstep.h)
+foreach(entry IN LISTS LOCKSTEP_FOLDERS ITEMS lockstep.h hub hub.h)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${entry} ${include_dir}/lockstep/${entry} SYMBOLIC)
 endforeach()
 

@@ -2,9 +2,12 @@
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
-# The public headers are those that lockstep.h reaches.
+# The public headers are those that lockstep.h and hub.h reach.
 set(public_headers)
 set(unread lockstep.h)
+if(TARGET lockstep_hub)
+  list(APPEND unread hub.h)
+endif()
 while(unread)
   list(POP_FRONT unread header)
   if(header IN_LIST public_headers)
@@ -26,6 +29,11 @@ endwhile()
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/lockstep)
 install(TARGETS lockstep lockstep-run EXPORT lockstepTargets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT lockstepTargets NAMESPACE lockstep:: DESTINATION ${package_dir})
+if(TARGET lockstep_hub)
+  install(TARGETS lockstep_hub EXPORT lockstepHubTargets)
+  install(EXPORT lockstepHubTargets NAMESPACE lockstep:: DESTINATION ${package_dir})
+  install(FILES cmake/HubLibraries.cmake DESTINATION ${package_dir})
+endif()
 configure_file(cmake/lockstepConfig.cmake.in lockstepConfig.cmake @ONLY)
 write_basic_package_version_file(lockstepConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/lockstepConfig.cmake ${PROJECT_BINARY_DIR}/lockstepConfigVersion.cmake

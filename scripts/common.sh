@@ -67,7 +67,7 @@ install_cudnn_frontend() (
 # shellcheck disable=SC2120 # most scripts have no flags to add
 set_up() {
   install_packages g++ cmake ninja-build ccache libeigen3-dev nlohmann-json3-dev zlib1g-dev libstb-dev \
-    libcli11-dev libgloo-dev libyaml-cpp-dev libsentencepiece-dev libdnnl-dev \
+    libcli11-dev libgloo-dev libyaml-cpp-dev libpcre2-dev libutf8proc-dev libjpeg-dev libpng-dev libdnnl-dev \
     libgtest-dev libgmock-dev libbenchmark-dev libboost-context-dev dataset-fashion-mnist
   local flags
   read -ra flags <<<"${LOCKSTEP_CMAKE_FLAGS:-}"

@@ -78,7 +78,7 @@ fetch_benchmark() (
 make_pack() {
   local draft=$pack/draft package missing=() name size
   for package in libeigen3-dev nlohmann-json3-dev zlib1g-dev libstb-dev libcli11-dev googletest libgloo-dev \
-    libyaml-cpp-dev libsentencepiece-dev dataset-fashion-mnist; do
+    libyaml-cpp-dev libpcre2-dev libutf8proc-dev dataset-fashion-mnist; do
     [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) == installed* ]] || missing+=("$package")
   done
   if ((${#missing[@]} > 0)); then
@@ -90,11 +90,11 @@ make_pack() {
 
   rm -rf "$draft"
   copy_into "$draft/prefix/include" /usr/include/{eigen3,nlohmann,CLI,stb,zlib.h,zconf.h,gloo,yaml-cpp} \
-    /usr/include/sentencepiece_*.h "$cudnn_frontend"/include/*
+    /usr/include/{pcre2,utf8proc}.h "$cudnn_frontend"/include/*
   copy_into "$draft/prefix/share" /usr/share/eigen3
   copy_into "$draft/prefix/share/cmake" /usr/share/cmake/{nlohmann_json,CLI11}
   copy_into "$draft/prefix/lib" "/usr/lib/$(g++ -print-multiarch)/libz.a"
-  for name in gloo yaml-cpp sentencepiece sentencepiece_train; do
+  for name in gloo yaml-cpp pcre2-8 utf8proc; do
     pack_shared "$draft" "$name"
   done
   describe_to_cmake "$draft" Gloo gloo
