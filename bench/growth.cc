@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #include "common/flags.h"
-#include "encoder_decoder/batches.h"
+#include "encoder_decoder/examples.h"
 #include "timing.h"
 
 namespace {
@@ -62,7 +62,7 @@ bench::Run pairs(int64_t bytes, int64_t words, const fs::path& folder, const fs:
   for (int64_t n = 0; file.tellp() < bytes; file << "\tDas Haus ist wunderbar.\n") {
     for (int64_t i = 0; i < words; ++i, ++n) file << vocabulary[n % 7 + n / 7 % 2] << ' ' << n % 1000 << ' ';
   }
-  return [=, tokenizer = model.empty() ? t5::Tokenizer() : t5::Tokenizer(model)] {
+  return [=, tokenizer = model.empty() ? hub::Tokenizer::byt5() : hub::Tokenizer(model)] {
     const t5::Examples examples(data::read_text_pairs(folder / "pairs.tsv"), tokenizer);
   };
 }

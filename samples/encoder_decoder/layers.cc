@@ -59,7 +59,7 @@ KeyValues Attention::project(const Tensor& x) const { return {split_heads(k(x)),
 
 Tensor Attention::operator()(const Tensor& x, const KeyValues& seen, const Tensor& mask, const Tensor& bias,
                              bool is_causal) const {
-  const Tensor mixed = scaled_dot_product_attention(split_heads(q(x)), seen.keys, seen.values,
+  const Tensor mixed = scaled_dot_product_attention(split_heads(q(x)), seen.first, seen.second,
                                                     {.attn_mask = mask,
                                                      .dropout_p = is_training() ? dropout_ : 0,
                                                      .is_causal = is_causal,
@@ -69,42 +69,46 @@ Tensor Attention::operator()(const Tensor& x, const KeyValues& seen, const Tenso
 }
 
 FeedForward::FeedForward(const Config& config)
-    : in_(child(config.gated_gelu ? "wi_0" : "wi", projection(config.d_model, config.d_ff))),
-      gate_(config.gated_gelu ? &child("wi_1", projection(config.d_model, config.d_ff)) : nullptr),
+    : in_(child(config.gated ? "wi_0" : "wi", projection(config.d_model, config.d_ff))),
+      gate_(config.gated ? &child("wi_1", projection(config.d_model, config.d_ff)) : nullptr),
       out_(child("wo", projection(config.d_ff, config.d_model))),
+      activation_(config.activation),
       dropout_(config.dropout_rate) {}
 
 Tensor FeedForward::operator()(const Tensor& x) const {
-  const Tensor hidden =
-      gate_ != nullptr ? gelu(in_(x), {.approximate = GeluApproximation::Tanh}) * (*gate_)(x) : relu(in_(x));
+  Tensor hidden = activate(activation_, in_(x));
+  if (gate_ != nullptr) hidden = hidden * (*gate_)(x);
   return out_(dropout(hidden, dropout_, is_training()));
 }
 
-Block::Block(const Config& config, bool is_decoder, bool is_first)
-    : layers_(child("layer", Group())),
-      self_(layers_.child("0", Branch(config, "SelfAttention", Attention(config, is_first)))),
+Block::Block(const Config& config, bool is_decoder, int64_t index)
+    : index_(index),
+      layers_(child("layer", samples::Group())),
+      self_(layers_.child("0", Branch(config, "SelfAttention", Attention(config, index == 0)))),
       cross_(is_decoder ? &layers_.child("1", Branch(config, "EncDecAttention", Attention(config, false)))
                         : nullptr),
       feed_forward_(
           layers_.child(is_decoder ? "2" : "1", Branch(config, "DenseReluDense", FeedForward(config)))),
       dropout_(config.dropout_rate) {}
 
-Tensor Block::operator()(Tensor x, const Context& context, BlockCache* cache) const {
+Tensor Block::operator()(Tensor x, const Context& context, hub::DynamicCache* cache) const {
   const auto add = [&](const Tensor& branch) { x = x + dropout(branch, dropout_, is_training()); };
-  const bool has_past = cache != nullptr && cache->own.keys.defined();
+  // The cache has two layers for each block: for its own tokens, and for the source's.
+  const auto with_past = [&](const KeyValues& fresh, int layer) {
+    return cache != nullptr ? cache->update(fresh.first, fresh.second, 2 * index_ + layer) : fresh;
+  };
+  const bool has_past = cache != nullptr && cache->get_seq_length(2 * index_) > 0;
 
   const Tensor normed = self_.norm(x);
-  KeyValues own = self_.layer.project(normed);
-  if (has_past) own = {cat({cache->own.keys, own.keys}, 2), cat({cache->own.values, own.values}, 2)};
-
+  const KeyValues own = with_past(self_.layer.project(normed), 0);
   if (cross_ == nullptr) {
     add(self_.layer(normed, own, context.source_mask, context.position_bias));
   } else {
     // A target's padding comes last, so causality hides it too.
     add(self_.layer(normed, own, {}, context.position_bias, /*is_causal=*/!has_past));
-    const KeyValues source = has_past ? cache->source : cross_->layer.project(context.encoded);
+    const Tensor unseen = has_past ? context.encoded.slice(1, 0, 0) : context.encoded;
+    const KeyValues source = with_past(cross_->layer.project(unseen), 1);
     add(cross_->layer(cross_->norm(x), source, context.source_mask));
-    if (cache != nullptr) *cache = {own, source};
   }
   add(feed_forward_.layer(feed_forward_.norm(x)));
   return x;

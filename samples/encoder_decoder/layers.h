@@ -1,29 +1,19 @@
 // The layers of T5. Their names and initial values are those of `transformers`.
 #pragma once
 
-#include <lockstep/lockstep.h>
-
 #include "config.h"
 
 namespace t5 {
 
 using lockstep::Tensor;
+namespace hub = lockstep::hub;
 namespace nn = lockstep::nn;
 
 /// The row of the position table for a key that comes `offset` tokens after its query.
 int64_t position_bucket(const Config& config, int64_t offset, bool bidirectional);
 
 /// Both are [batch, heads, tokens, d_kv].
-struct KeyValues {
-  Tensor keys = {};
-  Tensor values = {};
-};
-
-/// What a decoder block keeps from one generated token to the next.
-struct BlockCache {
-  KeyValues own = {};
-  KeyValues source = {};
-};
+using KeyValues = std::pair<Tensor, Tensor>;
 
 /// What every block of a stack sees.
 struct Context {
@@ -33,11 +23,6 @@ struct Context {
   Tensor source_mask = {};
   /// The encoder's output, in the decoder.
   Tensor encoded = {};
-};
-
-/// A node that only gives its children a common prefix.
-struct Group : nn::Module {
-  using Module::child;
 };
 
 class Attention : public nn::Module {
@@ -70,6 +55,7 @@ class FeedForward : public nn::Module {
   nn::Linear& in_;
   nn::Linear* gate_;
   nn::Linear& out_;
+  samples::Activation activation_;
   double dropout_;
 };
 
@@ -86,14 +72,15 @@ struct Branch : nn::Module {
 
 class Block : public nn::Module {
  public:
-  Block(const Config& config, bool is_decoder, bool is_first);
+  Block(const Config& config, bool is_decoder, int64_t index);
 
   /// With a `cache`, `x` is the one token that follows those seen before.
-  Tensor operator()(Tensor x, const Context& context, BlockCache* cache = nullptr) const;
+  Tensor operator()(Tensor x, const Context& context, hub::DynamicCache* cache = nullptr) const;
   const nn::Embedding& position_table() const { return *self_.layer.relative_attention_bias; }
 
  private:
-  Group& layers_;
+  int64_t index_;
+  samples::Group& layers_;
   Branch<Attention>& self_;
   Branch<Attention>* cross_;  ///< null in the encoder
   Branch<FeedForward>& feed_forward_;

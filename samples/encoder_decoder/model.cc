@@ -14,7 +14,7 @@ Stack::Stack(const Config& config, bool is_decoder)
       final_norm_(
           child("final_layer_norm", nn::RMSNorm(config.d_model, {.eps = config.layer_norm_epsilon}))) {
   for (int64_t i = 0; i < (is_decoder ? config.num_decoder_layers : config.num_layers); ++i)
-    blocks_.append(Block(config, is_decoder, i == 0));
+    blocks_.append(Block(config, is_decoder, i));
 }
 
 // The queries are the last of the keys' positions.
@@ -28,21 +28,15 @@ Tensor Stack::position_bias(int64_t queries, int64_t keys, Device device) const 
   return embedding(offsets, bias_by_offset).permute({2, 0, 1}).contiguous().unsqueeze(0);
 }
 
-Tensor Stack::operator()(const Tensor& ids, Context context, Cache* cache) const {
-  const int64_t past = cache != nullptr && !cache->empty() ? cache->front().own.keys.size(2) : 0;
+Tensor Stack::operator()(const Tensor& ids, Context context, hub::DynamicCache* cache) const {
+  const int64_t past = cache != nullptr ? cache->get_seq_length() : 0;
   if (past > 0 && ids.size(1) != 1) throw Error("decode: a cache that is in use takes one token at a time");
-  if (cache != nullptr) cache->resize(blocks_.size());
   context.position_bias = position_bias(ids.size(1), past + ids.size(1), ids.device());
 
   Tensor x = dropout(embed_tokens(ids), config_.dropout_rate, is_training());
-  for (int64_t i = 0; i < blocks_.size(); ++i) {
-    const Block& block = blocks_[i];
-    if (checkpoint_activations && cache == nullptr) {
-      x = checkpoint(block, x, context, nullptr);
-    } else {
-      x = block(x, context, cache != nullptr ? &(*cache)[i] : nullptr);
-    }
-  }
+  for (const Block& block : blocks_)
+    x = checkpoint_activations && cache == nullptr ? checkpoint(block, x, context, nullptr)
+                                                   : block(x, context, cache);
   return dropout(final_norm_(x), config_.dropout_rate, is_training());
 }
 
@@ -64,7 +58,7 @@ Context Model::encode(const Tensor& source, const Tensor& mask) const {
   return context;
 }
 
-Tensor Model::decode(const Tensor& ids, const Context& source, Cache* cache) const {
+Tensor Model::decode(const Tensor& ids, const Context& source, hub::DynamicCache* cache) const {
   const Tensor x = decoder(ids, source, cache);
   return lm_head(config.scale_decoder_outputs ? x * (1 / std::sqrt(config.d_model)) : x);
 }

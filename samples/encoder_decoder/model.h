@@ -7,16 +7,13 @@ namespace t5 {
 /// The label of a position that the loss leaves out.
 constexpr int64_t kIgnored = -100;
 
-/// The keys and values of the tokens decoded so far. It starts empty.
-using Cache = std::vector<BlockCache>;
-
 /// The encoder or the decoder.
 class Stack : public nn::Module {
  public:
   Stack(const Config& config, bool is_decoder);
 
   /// From ids [batch, tokens] to [batch, tokens, d_model]. It sets the context's position bias itself.
-  Tensor operator()(const Tensor& ids, Context context, Cache* cache = nullptr) const;
+  Tensor operator()(const Tensor& ids, Context context, hub::DynamicCache* cache = nullptr) const;
 
   /// The model ties its weight to the shared table.
   nn::Embedding& embed_tokens;
@@ -43,7 +40,7 @@ class Model : public nn::Module {
   Context encode(const Tensor& source, const Tensor& mask = {}) const;
   /// The logits [batch, tokens, vocabulary] of the token after each of `ids`. With a `cache`, `ids` is the
   /// one token that follows those of earlier calls.
-  Tensor decode(const Tensor& ids, const Context& source, Cache* cache = nullptr) const;
+  Tensor decode(const Tensor& ids, const Context& source, hub::DynamicCache* cache = nullptr) const;
   /// The logits for each label, given the labels before it.
   Tensor operator()(const Tensor& source, const Tensor& mask, const Tensor& labels) const;
   /// The mean cross-entropy over the labels that are not `kIgnored`.

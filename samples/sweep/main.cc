@@ -47,17 +47,18 @@ uint64_t checksum(const nn::Module& model) {
 /// Tries the model and the data before any trial, and describes them so that no others can resume the sweep.
 /// Returns a line on truncated texts, if there are any.
 std::string inspect(const sweep::Job& job, training::Config& context) {
-  t5::Tokenizer tokenizer;
+  hub::Tokenizer tokenizer = hub::Tokenizer::byt5();
   if (!job.settings.model.empty()) {
     const t5::TextModel loaded = t5::load_folder(job.settings.model);
     tokenizer = loaded.tokenizer;
     context["checksum of the model"] = std::to_string(checksum(loaded.model));
   }
-  const t5::Examples examples(job.pairs, tokenizer, job.settings.limits);
-  context["checksum of the data"] = std::to_string(examples.checksum());
+  const t5::Examples examples(job.pairs, tokenizer, job.model.limits);
+  context["checksum of the data"] =
+      std::to_string(examples.checksum(samples::hold_out(examples.size(), 0).training));
   context["batch size"] = job.settings.batch_size;
-  context["frozen encoder"] = job.settings.freeze_encoder;
-  return examples.truncation_report();
+  context["frozen encoder"] = job.model.freeze_encoder;
+  return examples.truncation_report;
 }
 
 /// Runs the trial that `wandb agent` has chosen, in a folder named after its run.
@@ -119,7 +120,7 @@ int main(int argc, char** argv) {
             "Pairs as TSV, CSV or JSON Lines; by default digits spelled in English and German");
   flags.add("source-column", columns.source, "The column or key of the sources, if that is not clear");
   flags.add("target-column", columns.target, "The same for the targets");
-  flags.add("freeze-encoder", job.settings.freeze_encoder, "Train only the decoder");
+  flags.add("freeze-encoder", job.model.freeze_encoder, "Train only the decoder");
   flags.add("batch-size", job.settings.batch_size, "Pairs per rank and step", 1);
   flags.add("eval-every", eval_every, "Steps between the losses that early_terminate counts; by default 100",
             1);

@@ -3,14 +3,15 @@
 
 #include <lockstep/lockstep.h>
 
-#include "encoder_decoder/train.h"
+#include "encoder_decoder/tasks.h"
 
 namespace sweep {
 
 /// What all trials have in common. `settings` holds the defaults for what a sweep leaves out.
 struct Job {
   t5::Pairs pairs = {};
-  t5::TrainSettings settings = {};
+  samples::RunSettings settings = {};
+  t5::TrainSettings model = {};
   std::optional<lockstep::Device> device = {};
   /// If set, each trial is also a run in Weights & Biases.
   std::optional<lockstep::training::WandbOptions> wandb = {};
@@ -27,9 +28,9 @@ inline lockstep::training::TrialMetrics run_trial(const Job& job, const lockstep
                                                   const lockstep::dist::ProcessGroup& group) {
   using namespace lockstep::training;
 
-  t5::TrainSettings settings = job.settings;
+  samples::RunSettings settings = job.settings;
   settings.steps = trial.get<int64_t>("steps", settings.steps);
-  settings.optimizer = t5::parse_optimizer(trial.get<std::string>("optimizer", "adamw"));
+  settings.optimizer = trial.get<std::string>("optimizer", "adamw");
   if (trial.config.contains("lr")) settings.lr = trial.get<double>("lr");
 
   JsonLinesTracker json_lines(trial.folder);
@@ -50,7 +51,7 @@ inline lockstep::training::TrialMetrics run_trial(const Job& job, const lockstep
     accelerator.log({{"loss", loss}});
     return trial.report(loss);
   };
-  const t5::TrainResult result = t5::train(accelerator, job.pairs, settings);
+  const samples::RunResult result = t5::train(accelerator, job.pairs, settings, job.model);
   accelerator.log({{"skipped_steps", result.skipped_steps}});
   return {{"loss", result.loss}, {"skipped_steps", static_cast<double>(result.skipped_steps)}};
 }

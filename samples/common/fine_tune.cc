@@ -1,12 +1,11 @@
-#include "train.h"
+#include "common/fine_tune.h"
 
+#include <algorithm>
 #include <cmath>
 
-#include "files.h"
-#include "folder.h"
-#include "inference.h"
+#include "common/fail.h"
 
-namespace t5 {
+namespace samples {
 
 using namespace lockstep;
 namespace fs = std::filesystem;
@@ -15,25 +14,42 @@ using training::Accelerator;
 namespace {
 
 constexpr int64_t kLogEvery = 10;
-constexpr size_t kMostScoredInstead = 256;
+constexpr int64_t kMostHeldOut = 256;
 
-double learning_rate(const TrainSettings& settings) {
-  return settings.lr.value_or(settings.model.empty() ? 1e-3 : 3e-4);
+class Subset : public data::Dataset {
+ public:
+  Subset(DatasetPointer all, Indices indices) : all_(std::move(all)), indices_(std::move(indices)) {}
+  int64_t size() const override { return std::ssize(indices_); }
+  data::Sample get(int64_t index) const override { return all_->get(indices_[index]); }
+
+ private:
+  DatasetPointer all_;
+  Indices indices_;
+};
+
+/// For a loss that is not finite. Skipping such steps, as is right in other precisions, would only shrink the
+/// loss scale to no effect.
+void refuse_if_in_fp16(const Accelerator& accelerator) {
+  const auto autocast = accelerator.autocast();
+  const Tensor one = ones({1, 1}, {.device = accelerator.device()});
+  if (matmul(one, one).dtype() != DType::F16) return;
+  fail(
+      "the model's activations overflowed fp16, whose largest number is 65504, and no loss scale can prevent "
+      "it; ",
+      "use the precision bf16 or fp32");
 }
 
-std::string optimizer_name(const TrainSettings& settings) {
-  return settings.optimizer == OptimizerKind::AdamW ? "adamw" : "adafactor";
-}
-
-std::unique_ptr<optim::Optimizer> make_optimizer(const Model& model, const TrainSettings& settings) {
+std::unique_ptr<optim::Optimizer> make_optimizer(const nn::Module& model, const RunSettings& settings,
+                                                 double lr) {
   // The rate does not depend on the number of steps, so a finished run can be extended.
   const optim::Schedule schedule = {.warmup_steps = settings.warmup_steps};
-  const double lr = learning_rate(settings);
-  if (settings.optimizer == OptimizerKind::AdamW) {
+  if (settings.optimizer == "adamw") {
     return std::make_unique<optim::AdamW>(
         model.parameters(),
         optim::AdamWOptions{.lr = lr, .max_grad_norm = settings.max_grad_norm, .schedule = schedule});
   }
+  if (settings.optimizer != "adafactor")
+    fail("the optimizer must be adamw or adafactor, not '", settings.optimizer, "'");
   return std::make_unique<optim::Adafactor>(model.parameters(),
                                             optim::AdafactorOptions{.lr = lr,
                                                                     .scale_parameter = false,
@@ -42,18 +58,8 @@ std::unique_ptr<optim::Optimizer> make_optimizer(const Model& model, const Train
                                                                     .schedule = schedule});
 }
 
-/// What a resumed run must share with the one that it continues.
-std::string describe(const TrainSettings& settings, const Examples& examples) {
-  std::ostringstream text;
-  text << "lr " << learning_rate(settings) << ", " << settings.warmup_steps << " warm-up steps, clipping at "
-       << settings.max_grad_norm << ", the encoder " << (settings.freeze_encoder ? "frozen" : "trained")
-       << ", and " << examples.size() << " pairs whose tokens have the checksum " << std::hex
-       << examples.checksum();
-  return text.str();
-}
-
 /// Collective: makes sure that the run will replace no model, and returns whether there is a run to continue.
-bool check_output(const Accelerator& accelerator, const TrainSettings& settings) {
+bool check_output(const Accelerator& accelerator, const RunSettings& settings) {
   const fs::path& out = settings.out;
   if (out.empty()) return false;
   std::error_code error;
@@ -67,7 +73,8 @@ bool check_output(const Accelerator& accelerator, const TrainSettings& settings)
   if (has_run && !settings.resume)
     fail(out.string(),
          " holds an earlier run; continue it with --resume, remove it, or choose another folder");
-  for (const char* name : {"model.safetensors", "config.json", "spiece.model", "tokenizer.json"}) {
+  for (const char* name :
+       {"model.safetensors", "config.json", "spiece.model", "tokenizer.json", "adapter_config.json"}) {
     if (!has_run && fs::exists(out / name))
       fail(out.string(), " already has a ", name, " and no checkpoint to resume; choose another folder");
   }
@@ -76,41 +83,36 @@ bool check_output(const Accelerator& accelerator, const TrainSettings& settings)
 
 class Run {
  public:
-  Run(Accelerator& accelerator, const Split& split, const TrainSettings& settings)
+  Run(Accelerator& accelerator, const Task& task, const RunSettings& settings)
       : accelerator_(accelerator),
+        task_(task),
         settings_(settings),
         report_(accelerator.is_main_process() && settings.report != nullptr ? settings.report->rdbuf()
                                                                             : nullptr),
-        text_model_(settings.model.empty() ? TextModel{Model(settings.architecture)}
-                                           : load_folder(settings.model)),
-        model_(text_model_.model),
-        optimizer_(make_optimizer(model_, settings)),
-        training_(tokenize(split.training)),
-        held_out_(tokenize(!split.held_out.empty() ? split.held_out : first_of(split.training))),
-        loader_(training_, {.batch_size = settings.batch_size, .shuffle = true, .collate_fn = collate}),
-        scored_(split.held_out.empty() ? "training" : "held-out"),
-        description_(describe(settings, *training_)),
+        lr_(settings.lr.value_or(task.default_lr)),
+        optimizer_(make_optimizer(task.trained, settings, lr_)),
+        split_(hold_out(task.data->size(), settings.held_out, task.noun)),
+        loader_(Subset(task.data, split_.training), loader_options(/*shuffle=*/true)),
+        description_(joined("lr ", lr_, ", ", settings.warmup_steps, " warm-up steps, clipping at ",
+                            settings.max_grad_norm, ", ", task.describe(split_.training))),
         training_loss_(accelerator.group()) {
-    model_.train();
-    if (settings.freeze_encoder) model_.encoder.freeze();
-    model_.encoder.checkpoint_activations = settings.checkpoint_activations;
-    model_.decoder.checkpoint_activations = settings.checkpoint_activations;
-
-    accelerator.prepare("model", model_);
-    accelerator.prepare(optimizer_name(settings), *optimizer_);
+    task.trained.train();
+    accelerator.prepare("model", task.trained);
+    accelerator.prepare(settings.optimizer, *optimizer_);
     accelerator.prepare("loader", loader_);
     accelerator.prepare("training_loss", training_loss_);
     accelerator.prepare("initial_loss", result_.initial_loss);
     accelerator.prepare("description", description_);
-    introduce(split);
+    introduce();
   }
 
   void start() {
-    accelerator_.log_config({{"model", settings_.model.string()},
-                             {"optimizer", optimizer_name(settings_)},
-                             {"lr", learning_rate(settings_)},
-                             {"batch_size", settings_.batch_size},
-                             {"freeze_encoder", settings_.freeze_encoder}});
+    training::Config config = {{"model", settings_.model.string()},
+                               {"optimizer", settings_.optimizer},
+                               {"lr", lr_},
+                               {"batch_size", settings_.batch_size}};
+    config.insert(task_.logged.begin(), task_.logged.end());
+    accelerator_.log_config(config);
     result_.initial_loss = evaluate();
   }
 
@@ -127,7 +129,7 @@ class Run {
     report_ << "Resuming after step " << accelerator_.steps() << '.' << std::endl;
   }
 
-  TrainResult finish() {
+  RunResult finish() {
     const int64_t left = settings_.steps - accelerator_.steps();
     if (left > 0) {
       loop(left);
@@ -137,7 +139,7 @@ class Run {
     result_.steps = accelerator_.steps();
     result_.skipped_steps = optimizer_->skipped_steps();
     if (!settings_.out.empty() && !result_.interrupted) {
-      if (accelerator_.is_main_process()) save_folder(text_model_, settings_.out);
+      if (accelerator_.is_main_process()) task_.save(settings_.out);
       accelerator_.wait_for_everyone(std::chrono::hours(1));
     }
     accelerator_.end_training();
@@ -146,12 +148,11 @@ class Run {
   }
 
  private:
-  static Pairs first_of(const Pairs& pairs) {
-    return {pairs.begin(), pairs.begin() + static_cast<int64_t>(std::min(pairs.size(), kMostScoredInstead))};
-  }
-
-  std::shared_ptr<const Examples> tokenize(const Pairs& pairs) const {
-    return std::make_shared<const Examples>(pairs, text_model_.tokenizer, settings_.limits);
+  data::DataLoaderOptions loader_options(bool shuffle) const {
+    data::DataLoaderOptions options = task_.loader;
+    options.batch_size = settings_.batch_size;
+    options.shuffle = shuffle;
+    return options;
   }
 
   void loop(int64_t left) {
@@ -185,11 +186,11 @@ class Run {
     do {
       const data::Batch batch = loader_.next();
       const auto autocast = accelerator_.autocast();
-      const Tensor loss = model_.loss(batch[0], batch[1], batch[2]);
-      // Weighted so, every token counts the same, however the pairs are spread over ranks and micro-batches.
-      const Tensor tokens = (batch[2] != kIgnored).sum();
-      accelerator_.backward(loss, {.weight = tokens});
-      training_loss_.add(loss, tokens);
+      const Loss loss = task_.loss(batch);
+      // Weighted so, every token or image counts the same, however they are spread over ranks and
+      // micro-batches.
+      accelerator_.backward(loss.mean, {.weight = loss.count});
+      training_loss_.add(loss.mean, loss.count);
     } while (!accelerator_.sync_gradients());
     optim::StepResult result = accelerator_.step(*optimizer_);
     result_.bytes_per_step = accelerator_.group().bytes_communicated() - bytes_before;
@@ -200,17 +201,17 @@ class Run {
   double take_training_loss() {
     const double loss = training_loss_.compute();
     training_loss_.reset();
-    // Skipping these steps, as is right in other precisions, would only shrink the loss scale to no effect.
-    const auto autocast = accelerator_.autocast();
-    if (!std::isfinite(loss) && product_dtype(model_) == DType::F16) refuse_non_finite(model_);
+    if (!std::isfinite(loss)) refuse_if_in_fp16(accelerator_);
     return loss;
   }
 
   double score_held_out() {
-    const auto autocast = accelerator_.autocast();
-    model_.eval();
-    const double loss = score(model_, held_out_, settings_.batch_size, accelerator_.group()).loss;
-    model_.train();
+    Indices scored = split_.held_out.empty() ? split_.training : split_.held_out;
+    if (split_.held_out.empty()) scored.resize(std::min(std::ssize(scored), kMostHeldOut));
+    const auto data = std::make_shared<Subset>(task_.plain_data ? task_.plain_data : task_.data, scored);
+    task_.trained.eval();
+    const double loss = score(accelerator_, data, loader_options(/*shuffle=*/false), task_.loss).loss;
+    task_.trained.train();
     return loss;
   }
 
@@ -220,21 +221,17 @@ class Run {
     return result_.loss;
   }
 
-  void introduce(const Split& split) {
+  void introduce() {
     int64_t all = 0;
     int64_t trained = 0;
-    for (const Tensor& parameter : model_.parameters()) {
+    for (const Tensor& parameter : task_.trained.parameters()) {
       all += parameter.numel();
       if (parameter.requires_grad()) trained += parameter.numel();
     }
     report_ << "Training " << trained << " of " << all << " parameters on " << accelerator_.device()
-            << ", ranks: " << accelerator_.num_processes() << ". Pairs: " << split.training.size()
-            << " to train on, " << split.held_out.size() << " held out.\n";
-    if (const std::string line = training_->truncation_report(); !line.empty())
-      report_ << "Training pairs: " << line;
-    if (const std::string line = held_out_->truncation_report(); !line.empty() && !split.held_out.empty())
-      report_ << "Held-out pairs: " << line;
-    report_.flush();
+            << ", ranks: " << accelerator_.num_processes() << ". Of the " << task_.noun << ", "
+            << split_.training.size() << " to train on, " << split_.held_out.size() << " held out.\n"
+            << task_.notice << std::flush;
   }
 
   void conclude() {
@@ -247,40 +244,65 @@ class Run {
       report_ << "Stopped after step " << result_.steps << "; continue with --resume.\n";
     } else {
       if (!settings_.out.empty()) report_ << "Wrote the model to " << settings_.out.string() << ".\n";
-      report_ << "After step " << result_.steps << ", the " << scored_ << " loss went from "
+      report_ << "After step " << result_.steps << ", the "
+              << (split_.held_out.empty() ? "training" : "held-out") << " loss went from "
               << result_.initial_loss << " to " << result_.loss << '\n';
     }
     report_.flush();
   }
 
   Accelerator& accelerator_;
-  const TrainSettings& settings_;
+  const Task& task_;
+  const RunSettings& settings_;
   std::ostream report_;
-  TextModel text_model_;
-  Model& model_;
+  double lr_;
   std::unique_ptr<optim::Optimizer> optimizer_;
-  std::shared_ptr<const Examples> training_;
-  std::shared_ptr<const Examples> held_out_;
+  Split split_;
   data::DataLoader loader_;
-  const char* scored_;
   std::string description_;
   training::Metric training_loss_;
-  TrainResult result_;
+  RunResult result_;
 };
 
 }  // namespace
 
-OptimizerKind parse_optimizer(const std::string& name) {
-  if (name == "adamw") return OptimizerKind::AdamW;
-  if (name == "adafactor") return OptimizerKind::Adafactor;
-  fail("the optimizer must be adamw or adafactor, not '", name, "'");
+Split hold_out(int64_t total, std::optional<int64_t> count, const std::string& noun) {
+  if (total == 0) fail("there are no ", noun, " to train on");
+  const int64_t wanted = count.value_or(std::min({(total + 9) / 10, kMostHeldOut, total - 1}));
+  if (wanted < 0 || wanted >= total)
+    fail("cannot hold out ", wanted, " of ", total, " ", noun, ": at least one must be left to train on");
+
+  const GeneratorGuard fixed{Generator(0)};
+  const Indices places = randperm(total).to_vector<int64_t>();
+  Split split;
+  for (int64_t i = 0; i < total; ++i) (places[i] < wanted ? split.held_out : split.training).push_back(i);
+  return split;
 }
 
-TrainResult train(Accelerator& accelerator, const Pairs& pairs, const TrainSettings& settings) {
+Score score(const Accelerator& accelerator, DatasetPointer data, const data::DataLoaderOptions& loader,
+            const std::function<Loss(const data::Batch&)>& loss) {
+  const NoGrad no_grad;
+  const auto autocast = accelerator.autocast();
+  data::DataLoader batches(std::move(data), loader);
+  batches.shard(accelerator.group());
+  batches.to(accelerator.device());
+
+  training::Metric mean(accelerator.group());
+  for (const data::Batch& batch : batches) {
+    const Loss part = loss(batch);
+    mean.add(part.mean, part.count);
+  }
+  const Score result = {.loss = mean.compute(), .count = std::llround(mean.count())};
+  if (std::isfinite(result.loss)) return result;
+  refuse_if_in_fp16(accelerator);
+  fail("the model's output is not finite: its weights have diverged; train it with a lower learning rate");
+}
+
+RunResult fine_tune(Accelerator& accelerator, const Task& task, const RunSettings& settings) {
   if (settings.steps < 1 || settings.eval_every < 1 || settings.save_every < 1)
     fail("train: steps, eval_every and save_every must be at least 1");
   const bool resumes = check_output(accelerator, settings);
-  Run run(accelerator, hold_out(pairs, settings.held_out), settings);
+  Run run(accelerator, task, settings);
   if (resumes) {
     run.resume();
   } else {
@@ -289,4 +311,4 @@ TrainResult train(Accelerator& accelerator, const Pairs& pairs, const TrainSetti
   return run.finish();
 }
 
-}  // namespace t5
+}  // namespace samples
