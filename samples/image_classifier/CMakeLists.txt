@@ -1,0 +1,4 @@
+lockstep_add_model(image_classifier folder.cc resnet.cc)
+
+add_executable(image_classifier main.cc)
+target_link_libraries(image_classifier PRIVATE image_classifier_objects samples_fine_tuning)

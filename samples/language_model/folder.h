@@ -1,0 +1,27 @@
+// Language models as Hugging Face folders.
+#pragma once
+
+#include "model.h"
+
+namespace lm {
+
+struct TextModel {
+  const Family& family;
+  hub::Config config;
+  std::unique_ptr<Model> model;
+  hub::Tokenizer tokenizer = {};
+  /// The tokens that end a text.
+  std::vector<int64_t> ends = {};
+
+  void save(const std::filesystem::path& folder) const;
+};
+
+/// A Llama of 0.9 million random parameters over bytes, which trains from scratch on a CPU.
+TextModel small_byte_level_model();
+
+/// On the CPU and in eval mode, with its matrices in `dtype`. A folder of LoRA adapters gives the model that
+/// they were trained on, or `base` if that is given, with the adapters merged into it in f32.
+TextModel load_folder(const std::filesystem::path& folder, DType dtype = DType::F32,
+                      const std::filesystem::path& base = {});
+
+}  // namespace lm
