@@ -5,7 +5,7 @@ set(LOCKSTEP_TEST_FILES "." CACHE STRING "Build only the test files whose paths 
 find_package(GTest REQUIRED)
 
 set(test_sources)
-foreach(folder IN ITEMS kernels core nn optim amp dist data training integration)
+foreach(folder IN ITEMS kernels core nn optim amp dist data training hub integration)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*_test.cc)
   list(APPEND test_sources ${sources})
 endforeach()
@@ -24,7 +24,8 @@ endif()
 target_include_directories(lockstep_test_objects PUBLIC
                            ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/samples ${PROJECT_SOURCE_DIR}/bench)
 lockstep_unite(lockstep_test_objects)
-target_compile_definitions(lockstep_test_objects PUBLIC LOCKSTEP_TEST_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+target_compile_definitions(lockstep_test_objects PUBLIC LOCKSTEP_TEST_DIR="${CMAKE_CURRENT_SOURCE_DIR}"
+                           LOCKSTEP_WITH_IMAGE_DECODERS=${has_image_decoders})
 # Optimising the tests would take longer than running them.
 target_compile_options(lockstep_test_objects PUBLIC -O0)
 

@@ -2,7 +2,8 @@
 if(LOCKSTEP_SANITIZE STREQUAL "address")
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
   # The tests' own code is left as it is, so that ccache need not compile it again.
-  set(instrumented lockstep_host lockstep_cpu lockstep_cuda_host lockstep_emulator_code lockstep_emulated_kernels)
+  set(instrumented lockstep_host lockstep_hub_objects lockstep_cpu lockstep_cuda_host lockstep_emulator_code
+                   lockstep_emulated_kernels)
   set(program lockstep_tests)
   if(TARGET lockstep_tests_emulated)
     set(program lockstep_tests_emulated)
@@ -32,4 +33,5 @@ foreach(target IN LISTS instrumented)
   endif()
 endforeach()
 target_compile_options(lockstep_host PRIVATE -O0)
+target_compile_options(lockstep_hub_objects PRIVATE -O0)
 target_link_options(lockstep INTERFACE ${sanitizers})

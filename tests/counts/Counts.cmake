@@ -11,12 +11,14 @@ target_compile_options(counting_objects PUBLIC -O0)
 lockstep_unite(counting_objects)
 
 add_executable(count_work counts/main.cc)
-target_link_libraries(count_work PRIVATE counting_objects workload_objects lockstep_t5_objects CLI11::CLI11)
+target_link_libraries(count_work PRIVATE counting_objects workload_objects lockstep_t5_objects fine_tuning_objects
+                      lockstep_hub_objects CLI11::CLI11)
 
 # Tests that leave a process unable to compute: of the counting itself, and of the real cuDNN's plans.
 add_executable(dry_run_tests counts/count_test.cc counts/cudnn_plans_test.cc
                $<TARGET_OBJECTS:lockstep_cudnn_frontend>)
-target_link_libraries(dry_run_tests PRIVATE counting_objects workload_objects lockstep_t5_objects GTest::gtest_main)
+target_link_libraries(dry_run_tests PRIVATE counting_objects workload_objects lockstep_t5_objects fine_tuning_objects
+                      lockstep_hub_objects GTest::gtest_main)
 target_compile_definitions(dry_run_tests PRIVATE LOCKSTEP_WITH_CUDNN_FRONTEND=$<BOOL:${LOCKSTEP_WITH_CUDNN_FRONTEND}>)
 lockstep_unite(dry_run_tests)
 add_test(NAME dry_runs.counts COMMAND dry_run_tests --gtest_filter=-*RealCudnn*)

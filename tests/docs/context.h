@@ -3,9 +3,9 @@
 
 #include <iostream>
 
-#include <lockstep/lockstep.h>
+#include <lockstep/hub.h>
 
-#include "encoder_decoder/train.h"
+#include "encoder_decoder/tasks.h"
 
 using namespace lockstep;
 

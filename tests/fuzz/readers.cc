@@ -1,6 +1,7 @@
 // libFuzzer targets for the readers that we wrote; scripts/fuzz runs them. A reader may refuse its input with
 // a lockstep::Error. Any other exception, a sanitizer's report, or too much time or memory is a finding.
 
+#include <algorithm>
 #include <cstdlib>
 #include <fstream>
 #include <iostream>
@@ -11,11 +12,9 @@
 
 #include <lockstep/core/io/json_screen.h>
 #include <lockstep/dist/control/link.h>
-#include <lockstep/lockstep.h>
+#include <lockstep/hub.h>
 #include <lockstep/training/saves/manifest.h>
 #include <lockstep/training/sweep/search.h>
-
-#include "encoder_decoder/config.h"
 
 namespace {
 
@@ -63,11 +62,39 @@ void text_pairs(std::string_view bytes) {
   }
 }
 
+/// The other files of the folder are the same in each run, or absent.
 void model_config(std::string_view bytes) {
+  hub::Config config(as_file(bytes, "config.json"));
+  config.set("rope_scaling/factor", 2.0);
+  config.save("saved.json");
+  save_safetensors({{"a", ones(2)}}, "a.safetensors");
+  as_file(bytes, "model.safetensors.index.json");
   as_file(bytes, "tokenizer_config.json");
-  const fs::path file = as_file(bytes, "config.json");
-  bytes.size() % 2 == 0 ? static_cast<void>(t5::to_json(t5::read_config(file)))
-                        : static_cast<void>(t5::read_tokenizer_config("."));
+  as_file(R"({"model": {"vocab": [["<pad>", 0], ["</s>", 0], ["<unk>", 0]], "unk_id": 2}})",
+          "tokenizer.json");
+  hub::Tokenizer(".").encode("a</s>");
+  hub::read_eos_token_id(".");
+  hub::Weights(".").numel();
+}
+
+/// `bytes` are the file `name`, and then, after the last '\1', a text.
+void use_tokenizer(std::string_view bytes, const char* name) {
+  const size_t end = name == std::string_view("spiece.model") ? bytes.npos : bytes.rfind('\1');
+  as_file(bytes.substr(0, end), name);
+  const hub::Tokenizer tokenizer(".");
+  for (const std::string_view text : {std::string_view(" The \ufb01ne  cat's<s> 12 e\u0301日本\r\n"),
+                                      end == bytes.npos ? "" : bytes.substr(end)}) {
+    std::vector<int64_t> ids = tokenizer.encode(text);
+    std::ranges::reverse(ids);
+    nlohmann::json(tokenizer.decode(ids)).dump();  // throws unless it is UTF-8
+  }
+}
+
+void tokenizer(std::string_view bytes) { use_tokenizer(bytes, "tokenizer.json"); }
+void spiece(std::string_view bytes) { use_tokenizer(bytes, "spiece.model"); }
+
+void texts(std::string_view bytes) {
+  nlohmann::json(hub::read_texts(as_file(bytes, bytes.size() % 4 == 0 ? "input" : "input.jsonl"))).dump();
 }
 
 void sweep(std::string_view bytes) {
@@ -97,9 +124,16 @@ void rendezvous(std::string_view bytes) {
   }
 }
 
-const std::map<std::string, void (*)(std::string_view)> kReaders = {
-    {"safetensors", safetensors},   {"idx", idx},     {"manifest", manifest},    {"text_pairs", text_pairs},
-    {"model_config", model_config}, {"sweep", sweep}, {"rendezvous", rendezvous}};
+const std::map<std::string, void (*)(std::string_view)> kReaders = {{"safetensors", safetensors},
+                                                                    {"idx", idx},
+                                                                    {"manifest", manifest},
+                                                                    {"text_pairs", text_pairs},
+                                                                    {"model_config", model_config},
+                                                                    {"sweep", sweep},
+                                                                    {"rendezvous", rendezvous},
+                                                                    {"tokenizer", tokenizer},
+                                                                    {"spiece", spiece},
+                                                                    {"texts", texts}};
 
 }  // namespace
 

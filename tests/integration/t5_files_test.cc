@@ -5,10 +5,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "encoder_decoder/batches.h"
-#include "encoder_decoder/files.h"
-#include "encoder_decoder/folder.h"
-#include "encoder_decoder/lines.h"
+#include "encoder_decoder/tasks.h"
+#include "hub/folders.h"
 #include "support/ranks.h"
 #include "support/support.h"
 
@@ -19,19 +17,11 @@ namespace fs = std::filesystem;
 
 const fs::path kReference = LOCKSTEP_TEST_DIR "/reference/t5";
 
-/// A fresh copy of a reference model, to be changed.
-fs::path copy_of(const std::string& variant) {
-  const fs::path folder = fs::path(shared_folder()) / variant;
-  fs::remove_all(folder);
-  fs::copy(kReference / variant, folder);
-  return folder;
-}
+fs::path copy_of(const std::string& variant) { return fresh_copy(kReference / variant); }
 
 fs::path with_config(const std::string& variant, const std::string& changes) {
-  const fs::path folder = copy_of(variant);
-  auto config = nlohmann::json::parse(t5::read_file(folder / "config.json", 1));
-  config.merge_patch(nlohmann::json::parse(changes));
-  t5::write_file(folder / "config.json", config.dump());
+  fs::path folder = copy_of(variant);
+  patch_json(folder / "config.json", changes);
   return folder;
 }
 
@@ -50,16 +40,43 @@ Verdict is_refused(const fs::path& folder, const std::vector<std::string>& parts
 TEST(T5Tokenizer, EncodesAndDecodesAsTransformersDoes) {
   const auto cases = nlohmann::json::parse(std::ifstream(kReference / "tokens.json"));
   for (const std::string name : {"bytes", "relu", "gated"}) {
-    const t5::Tokenizer tokenizer = name == "bytes" ? t5::Tokenizer() : t5::Tokenizer(kReference / name);
+    const hub::Tokenizer tokenizer =
+        name == "bytes" ? hub::Tokenizer::byt5() : hub::Tokenizer(kReference / name);
     for (const nlohmann::json& one : cases.at(name)) {
       SCOPED_TRACE(name + one.dump());
       const auto ids = one.at("ids").get<t5::Ids>();
       if (one.contains("text")) {
         EXPECT_EQ(tokenizer.encode(one.at("text").get<std::string>()), ids);
       }
-      EXPECT_EQ(tokenizer.decode(ids), one.at("decoded").get<std::string>());
-      EXPECT_EQ(tokenizer.decode(ids, true), one.at("with_special").get<std::string>());
+      EXPECT_EQ(tokenizer.decode(ids, {.skip_special_tokens = true}), one.at("decoded").get<std::string>());
+      EXPECT_EQ(tokenizer.decode(ids), one.at("with_special").get<std::string>());
     }
+  }
+}
+
+TEST(T5Tokenizer, TakesAddedTokensFromEachFile) {
+  for (const auto& [name, content] : std::map<std::string, std::string>{
+           {"added_tokens.json", R"({"<sep>": 43})"},
+           {"special_tokens_map.json", R"({"sep_token": "<sep>"})"},
+           {"tokenizer_config.json",
+            R"({"extra_ids": 3, "added_tokens_decoder": {"43": {"content": "<sep>"}}})"}}) {
+    const fs::path folder = copy_of("relu");
+    write_file(folder / name, content);
+    EXPECT_EQ(hub::Tokenizer(folder).encode("<sep><extra_id_0>"), (t5::Ids{43, 42, 1})) << name;
+  }
+}
+
+TEST(T5Folder, Mt5AndOtherActivationsHaveTheLossOfTransformersAlsoAfterSaving) {
+  const StateDict batch = load_safetensors(kReference / "gated.safetensors");
+  const auto variants = nlohmann::json::parse(read_file(hub_reference("t5_losses.json")));
+  ASSERT_EQ(variants.size(), 3U);
+  for (const nlohmann::json& variant : variants) {
+    const fs::path out = fs::path(shared_folder()) / "out";
+    t5::save_folder(t5::load_folder(with_config("gated", variant[0].dump())), out);
+    EXPECT_NEAR(
+        t5::load_folder(out).model.loss(batch.at("source"), batch.at("mask"), batch.at("labels")).item(),
+        variant[1].get<double>(), 2e-6)
+        << variant;
   }
 }
 
@@ -74,20 +91,21 @@ TEST(T5Folder, IsWrittenBackWithEachTensorOnce) {
     EXPECT_EQ(config["note"], "kept");
     EXPECT_EQ(config["tie_word_embeddings"], variant == "relu");
     EXPECT_EQ(t5::load_folder(out).tokenizer.encode("the cat"),
-              t5::Tokenizer(kReference / variant).encode("the cat"));
+              hub::Tokenizer(kReference / variant).encode("the cat"));
   }
 }
 
 TEST(T5Folder, MayHoldTheSharedTableUnderOtherNamesAndTheUnusedOne) {
-  const StateDict expected = t5::load_model(kReference / "relu").state_dict();
+  const StateDict expected = t5::load_folder(kReference / "relu").model.state_dict();
   for (const bool keeps_shared : {true, false}) {
-    const t5::Model model = t5::load_model(with_weights([&](StateDict& weights) {
-      for (const char* name :
-           {"lm_head.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"})
-        weights[name] = weights.at("shared.weight").clone();
-      weights["decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"] = ones({8, 3});
-      if (!keeps_shared) weights.erase("shared.weight");
-    }));
+    const t5::Model model =
+        t5::load_folder(with_weights([&](StateDict& weights) {
+          for (const char* name :
+               {"lm_head.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"})
+            weights[name] = weights.at("shared.weight").clone();
+          weights["decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"] = ones({8, 3});
+          if (!keeps_shared) weights.erase("shared.weight");
+        })).model;
     EXPECT_TRUE(identical(model.state_dict(), expected));
     EXPECT_TRUE(model.lm_head.weight.is_same(model.shared.weight));
   }
@@ -95,10 +113,10 @@ TEST(T5Folder, MayHoldTheSharedTableUnderOtherNamesAndTheUnusedOne) {
 
 TEST(T5Folder, MayHoldSixteenBitWeights) {
   for (const DType dtype : {F16, BF16}) {
-    const t5::Model model = t5::load_model(with_weights([&](StateDict& weights) {
-      for (auto& [name, weight] : weights) weight = weight.to(dtype);
-    }));
-    StateDict expected = t5::load_model(kReference / "relu").state_dict();
+    const t5::Model model = t5::load_folder(with_weights([&](StateDict& weights) {
+                              for (auto& [name, weight] : weights) weight = weight.to(dtype);
+                            })).model;
+    StateDict expected = t5::load_folder(kReference / "relu").model.state_dict();
     for (auto& [name, weight] : expected) weight = weight.to(dtype).to(F32);
     EXPECT_TRUE(identical(model.state_dict(), expected));
   }
@@ -107,17 +125,17 @@ TEST(T5Folder, MayHoldSixteenBitWeights) {
 TEST(T5Folder, TakesAnUntiedHeadToMeanUnscaledOutputsAsOlderFilesDo) {
   const fs::path folder =
       with_config("gated", R"({"tie_word_embeddings": false, "scale_decoder_outputs": null})");
-  t5::write_file(folder / "config.json", "\ufeff" + t5::read_file(folder / "config.json", 1) + "\r\n");
-  EXPECT_FALSE(t5::load_model(folder).config.scale_decoder_outputs);
+  write_file(folder / "config.json", "\ufeff" + read_file(folder / "config.json") + "\r\n");
+  EXPECT_FALSE(t5::load_folder(folder).model.config.scale_decoder_outputs);
 }
 
 TEST(T5Folder, RefusesAWrongConfigurationByName) {
   for (const auto& [changes, part] : std::vector<std::pair<std::string, std::string>>{
-           {R"({"model_type": "bart"})", "\"bart\" model"},
+           {R"({"model_type": "bart"})", "not \"bart\""},
            {R"({"model_type": null})", "no model_type"},
            {R"({"architectures": ["T5EncoderModel"]})", "T5EncoderModel"},
-           {R"({"feed_forward_proj": "gated-silu"})", "gated-silu"},
-           {R"({"dense_act_fn": "gelu"})", "dense_act_fn"},
+           {R"({"feed_forward_proj": "gated-mish"})", "gated-mish"},
+           {R"({"dense_act_fn": "mish"})", "dense_act_fn"},
            {R"({"d_model": "8"})", "d_model must be a whole number"},
            {R"({"num_layers": 18446744073709551615})", "num_layers"},
            {R"({"num_heads": 0})", "num_heads"},
@@ -135,7 +153,7 @@ TEST(T5Folder, RefusesAWrongConfigurationByName) {
 TEST(T5Folder, RefusesDamagedFilesByName) {
   const auto with_file = [](const char* name, const std::string& bytes) {
     const fs::path folder = copy_of("relu");
-    t5::write_file(folder / name, bytes);
+    write_file(folder / name, bytes);
     return folder;
   };
   EXPECT_TRUE(is_refused(with_file("config.json", "{\n\"a\": 1,}"), {"config.json", "line 2"}));
@@ -146,40 +164,38 @@ TEST(T5Folder, RefusesDamagedFilesByName) {
   EXPECT_TRUE(is_refused(with_file("config.json", many_objects + "{}]}"), {"no model_type"}));
   EXPECT_TRUE(is_refused(with_file("config.json", std::string(5 << 20, ' ')), {"at most 4 MiB"}));
   EXPECT_TRUE(is_refused(with_file("spiece.model", "<html>"), {"spiece.model", "damaged"}));
-  EXPECT_TRUE(is_refused(with_file("added_tokens.json", R"({"<sep>": 43})"), {"<sep>"}));
-  const auto with_added = [&](const std::string& token) {
-    return with_file("tokenizer.json", R"({"added_tokens": [)" + token + "]}");
-  };
-  EXPECT_TRUE(is_refused(with_added(R"({"id": 44, "content": "<sep>"})"), {"tokenizer.json", "<sep>"}));
-  EXPECT_TRUE(is_refused(with_added(R"({"id": 44, "content": "<extra_id_900>"})"), {"<extra_id_900>"}));
-  EXPECT_TRUE(is_refused(with_added(R"({"id": 7, "content": "</s>"})"), {"the id 7", "is 1"}));
-  EXPECT_NO_THROW(t5::Tokenizer(with_added(R"({"id": 1, "content": "</s>"})")));
-  EXPECT_TRUE(is_refused(with_file("special_tokens_map.json", R"({"sep_token": "<sep>"})"), {"<sep>"}));
+  EXPECT_TRUE(is_refused(with_file("added_tokens.json", R"({"</s>": 7})"),
+                         {"added_tokens.json", "the id 7", "is 1"}));
+  EXPECT_TRUE(is_refused(with_file("added_tokens.json", R"({"<sep>": 7})"), {"<sep>", "belongs to another"}));
+  EXPECT_TRUE(
+      is_refused(with_file("tokenizer.json", R"({"added_tokens": []})"), {"tokenizer.json", "model"}));
   EXPECT_TRUE(is_refused(with_file("tokenizer_config.json", "{}"), {"140 tokens", "only 48"}));
   EXPECT_TRUE(is_refused(kReference / "t5-small", {"t5-small is not a folder"}));
 
   const auto with_weight = [](const char* name, const Tensor& value) {
     return with_weights([&](StateDict& weights) { weights[name] = value; });
   };
-  EXPECT_TRUE(is_refused(with_weight("encoder.embed_tokens.weight", ones({48, 8})), {"differs from shared"}));
+  EXPECT_TRUE(is_refused(with_weight("encoder.embed_tokens.weight", ones({48, 8})),
+                         {"encoder.embed_tokens.weight differs from shared"}));
   EXPECT_TRUE(is_refused(with_weight("shared.weight", full({48, 8}, kNan)), {"shared.weight", "NaN"}));
   EXPECT_TRUE(is_refused(with_weight("shared.weight", ones({48, 8}).to(U8)), {"quantized"}));
   EXPECT_TRUE(is_refused(with_weight("classifier.weight", ones({2, 8})), {"classifier.weight"}));
 }
 
 TEST(T5Batches, ArePaddedToTheLongestAndTruncatedBeforeTheEndToken) {
-  const t5::Examples examples({{"abcd", "a"}, {"<pad>", "abc"}}, t5::Tokenizer(), {.source = 4, .target = 4});
+  const t5::Examples examples({{"abcd", "a"}, {"<pad>", "abc"}}, hub::Tokenizer::byt5(),
+                              {.source = 4, .target = 4});
   const Tensors batch = t5::collate({examples.get(0), examples.get(1)});
   EXPECT_TRUE(equals(batch[0], {100, 101, 102, 1, 0, 1, 0, 0}));
   EXPECT_TRUE(equals(batch[1], {1, 1, 1, 1, 1, 1, 0, 0}));
   EXPECT_TRUE(equals(batch[2], {100, 1, -100, -100, 100, 101, 102, 1}));
-  EXPECT_EQ(examples.truncation_report(), "Truncated 1 of 2 sources to 4 tokens, and 0 of 2 targets to 4.\n");
+  EXPECT_EQ(examples.truncation_report, "Truncated 1 of 2 sources to 4 tokens, and 0 of 2 targets to 4.\n");
 }
 
 TEST(T5Batches, AHugeTextIsCutBeforeItIsTokenised) {
-  const t5::Tokenizer tokenizer(kReference / "relu");
+  const hub::Tokenizer tokenizer(kReference / "relu");
   const t5::Ids phrase = tokenizer.encode("the house is small");
-  constexpr int kPhrases = 20000;  // six stretches
+  constexpr int kPhrases = 20000;
   std::string text;
   t5::Ids whole;
   for (int i = 0; i < kPhrases; ++i) {
@@ -189,51 +205,38 @@ TEST(T5Batches, AHugeTextIsCutBeforeItIsTokenised) {
   whole.push_back(t5::kEnd);
   EXPECT_EQ(tokenizer.encode(text), whole);
 
-  const t5::Ids start = tokenizer.encode(text, 512);
-  EXPECT_GT(start.size(), 512U);
-  EXPECT_LT(start.size(), whole.size() / 4);
+  const t5::Ids start = tokenizer.encode(text, {.max_length = 512});
+  EXPECT_EQ(start.size(), 512U);
   EXPECT_TRUE(std::equal(start.begin(), start.end() - 1, whole.begin()));
 }
 
 TEST(T5Batches, HoldOutATenthButNeverTheOnlyPair) {
   for (const auto& [total, held] : {std::pair{1, 0}, {2, 1}, {25, 3}, {3000, 256}}) {
-    t5::Pairs pairs;
-    for (int i = 0; i < total; ++i) pairs.push_back({std::to_string(i), "x"});
-    auto [training, held_out] = t5::hold_out(pairs);
+    auto [training, held_out] = samples::hold_out(total);
     EXPECT_EQ(std::ssize(held_out), held);
-    EXPECT_EQ(t5::hold_out(pairs).held_out, held_out);
+    EXPECT_EQ(samples::hold_out(total).held_out, held_out);
     training.insert(training.end(), held_out.begin(), held_out.end());
-    std::ranges::sort(training, {}, [](const data::TextPair& pair) { return std::stoi(pair.source); });
-    EXPECT_EQ(training, pairs);
+    std::ranges::sort(training);
+    EXPECT_EQ(training, arange(total).to_vector<int64_t>());
   }
-  EXPECT_TRUE(throws([] { t5::hold_out({{"a", "b"}}, 1); }, {"hold out 1 of 1"}));
-}
-
-/// A byte-level model whose every token is `byte`.
-t5::TextModel repeating(char byte) {
-  t5::Model model({.vocab_size = 384,
-                   .d_model = 1,
-                   .d_kv = 1,
-                   .d_ff = 1,
-                   .num_layers = 1,
-                   .num_decoder_layers = 1,
-                   .num_heads = 1,
-                   .dropout_rate = 0});
-  for (const auto& [name, weight] : model.state_dict()) weight.fill_(1);
-  model.shared.weight.detach()[byte + 3].fill_(2);
-  return {std::move(model)};
+  EXPECT_TRUE(throws([] { samples::hold_out(1, 1); }, {"hold out 1 of 1"}));
 }
 
 TEST(T5Lines, GetOneLineEachWhateverTheirEndingsAndTheOutput) {
   for (const int64_t batch_size : {1, 2, 9}) {
-    for (const auto& [byte, line] : {std::pair{'x', "xx\n"}, {'\n', "  \n"}, {'\r', "  \n"}}) {
-      std::istringstream in("\ufeff\r\nabc\r\n \t\n\nlonger");
+    for (const auto& [between, shown] : {std::pair{"x", "x"}, {"\n", " "}, {"\r", " "}, {"\u2028", " "}}) {
+      std::istringstream in("\ufeff\r\nabc\r\n \t\n\nlonger\u00a0");
       std::ostringstream out;
-      const std::string report = t5::answer_lines(
-          repeating(byte), in, out, {.max_source_tokens = 4, .max_new_tokens = 2, .batch_size = batch_size});
-      EXPECT_EQ(out.str(), std::string("\n") + line + "\n\n" + line);
-      EXPECT_TRUE(report.starts_with("Truncated 1 of 5 lines to 4 tokens.\nCut off 2 of 5 outputs"))
-          << report;
+      const auto answer = [middle = std::string(between)](const std::vector<t5::Ids>& batch) {
+        std::vector<std::string> answers(batch.size());
+        for (size_t i = 0; i < batch.size(); ++i) answers[i] = std::to_string(batch[i].size()) + middle + '.';
+        return answers;
+      };
+      samples::LineReader lines(in, /*trims=*/true);
+      samples::answer_lines(
+          lines, out, batch_size, [](const std::string& line) { return t5::Ids(line.size()); }, answer);
+      EXPECT_EQ(out.str(), std::string("\n3") + shown + ".\n\n\n6" + shown + ".\n");
+      EXPECT_EQ(lines.count(), 5);
     }
   }
 }
@@ -241,7 +244,8 @@ TEST(T5Lines, GetOneLineEachWhateverTheirEndingsAndTheOutput) {
 TEST(T5Lines, MustBeUtf8) {
   std::istringstream in("a\nGr\xfc\xdf\n");
   std::ostringstream out;
-  EXPECT_TRUE(throws([&] { t5::tokenize_lines({}, in, out); }, {"line 2", "not UTF-8", "iconv"}));
+  EXPECT_TRUE(throws([&] { samples::tokenize_lines(samples::LineReader(in), out, hub::Tokenizer::byt5()); },
+                     {"line 2", "not UTF-8", "iconv"}));
   EXPECT_EQ(out.str(), "100 1\n");
 }
 

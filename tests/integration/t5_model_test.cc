@@ -3,8 +3,7 @@
 
 #include <algorithm>
 
-#include "encoder_decoder/folder.h"
-#include "encoder_decoder/inference.h"
+#include "encoder_decoder/tasks.h"
 #include "support/reference.h"
 #include "support/support.h"
 
@@ -19,7 +18,7 @@ class T5Model : public testing::TestWithParam<const char*> {
 
   Tensor loss(const t5::Model& model) const { return model.loss(source_, mask_, labels_); }
 
-  t5::Model model_ = t5::load_model(kModels + GetParam());
+  t5::Model model_ = t5::load_folder(kModels + GetParam()).model;
   const StateDict expected_ = load_safetensors(kModels + GetParam() + ".safetensors", device());
   const Tensor source_ = expected_.at("source");
   const Tensor mask_ = expected_.at("mask");
@@ -60,8 +59,8 @@ TEST_P(T5Model, GeneratesTheTokensOfTransformers) {
   std::vector<t5::Ids> sources;
   std::vector<t5::Ids> expected;
   for (int64_t row = 0; row < source_.size(0); ++row) {
-    sources.push_back(source_[row].slice(0, 0, mask_[row].sum().item<int64_t>()).to_vector<int32_t>());
-    t5::Ids& ids = expected.emplace_back(expected_.at("greedy")[row].to_vector<int32_t>());
+    sources.push_back(source_[row].slice(0, 0, mask_[row].sum().item<int64_t>()).to_vector<int64_t>());
+    t5::Ids& ids = expected.emplace_back(expected_.at("greedy")[row].to_vector<int64_t>());
     if (const auto end = std::ranges::find(ids, t5::kEnd); end != ids.end()) ids.erase(end + 1, ids.end());
   }
   EXPECT_EQ(t5::generate(model_, sources, 12), expected);
@@ -71,7 +70,7 @@ TEST_P(T5Model, GivesTheSameLogitsTokenByTokenFromItsCache) {
   const NoGrad no_grad;
   const t5::Context encoded = model_.encode(source_, mask_);
   const Tensor ids = cat({zeros({1, 1}, on_device(I64)), labels_.slice(0, 1, 2)}, 1).expand({3, -1});
-  t5::Cache cache;
+  hub::DynamicCache cache;
   for (int64_t i = 0; i < labels_.size(1); ++i)
     EXPECT_TRUE(matches(model_.decode(ids.slice(1, i, i + 1), encoded, &cache)[1][0],
                         expected_.at("logits")[1][i], 2e-5));

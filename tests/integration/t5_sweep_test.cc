@@ -17,15 +17,14 @@ sweep::Job tiny_job(int64_t pairs) {
   sweep::Job job = {.pairs = {{"a", "x"}, {"bb", "y"}, {"c", "zz"}, {"d", "w"}, {"e", "v"}},
                     .device = device()};
   job.pairs.resize(pairs);
-  job.settings = {.architecture = {.vocab_size = 384,
-                                   .d_model = 8,
-                                   .d_kv = 4,
-                                   .d_ff = 8,
-                                   .num_layers = 1,
-                                   .num_decoder_layers = 1,
-                                   .num_heads = 1},
-                  .steps = 1,
-                  .batch_size = 2};
+  job.settings = {.steps = 1, .batch_size = 2};
+  job.model.architecture = {.vocab_size = 384,
+                            .d_model = 8,
+                            .d_kv = 4,
+                            .d_ff = 8,
+                            .num_layers = 1,
+                            .num_decoder_layers = 1,
+                            .num_heads = 1};
   return job;
 }
 

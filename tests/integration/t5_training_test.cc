@@ -1,7 +1,6 @@
 // Whole runs of samples/encoder_decoder's training function.
 
-#include "encoder_decoder/folder.h"
-#include "encoder_decoder/train.h"
+#include "encoder_decoder/tasks.h"
 #include "support/ranks.h"
 #include "support/reference.h"
 #include "support/support.h"
@@ -17,22 +16,13 @@ const t5::Pairs kPairs = {{"the cat", "die katze"}, {"the dog", "der hund lief z
 fs::path folder(const char* name) { return fs::path(shared_folder()) / name; }
 StateDict weights_in(const fs::path& folder) { return load_safetensors(folder / "model.safetensors"); }
 
-t5::TrainSettings fine_tuning(const char* variant, const char* out, int64_t steps) {
+samples::RunSettings fine_tuning(const char* variant, const char* out, int64_t steps) {
   return {.model = kTinyModels / variant,
           .out = folder(out),
           .steps = steps,
           .batch_size = 1,
           .lr = 0.01,
           .held_out = 0};
-}
-
-t5::TrainResult train(const t5::TrainSettings& settings, training::AcceleratorOptions options = {},
-                      const t5::Pairs& pairs = kPairs) {
-  options.seed = 0;
-  options.device = device();
-  if (!options.group) options.group = dist::ProcessGroup();
-  training::Accelerator accelerator(options);
-  return t5::train(accelerator, pairs, settings);
 }
 
 t5::Config tiny_byte_level() {
@@ -45,12 +35,23 @@ t5::Config tiny_byte_level() {
           .num_heads = 2};
 }
 
+samples::RunResult train(const samples::RunSettings& settings, training::AcceleratorOptions options = {},
+                         const t5::Pairs& pairs = kPairs, bool freeze_encoder = false) {
+  options.seed = 0;
+  options.device = device();
+  if (!options.group) options.group = dist::ProcessGroup();
+  training::Accelerator accelerator(options);
+  return t5::train(accelerator, pairs, settings,
+                   {.architecture = tiny_byte_level(),
+                    .freeze_encoder = freeze_encoder,
+                    .limits = settings.model.empty() ? t5::Limits{4, 4} : t5::Limits{}});
+}
+
 TEST(T5Training, AFrozenEncoderKeepsItsBitsAndIsNotReduced) {
   on_ranks(2, [](const dist::ProcessGroup& group) {
     // Three pairs on two ranks: in the second step, one rank's batch is empty.
-    t5::TrainSettings settings = fine_tuning("gated", "frozen", 3);
-    settings.freeze_encoder = true;
-    const t5::TrainResult frozen = train(settings, {.group = group});
+    const samples::RunSettings settings = fine_tuning("gated", "frozen", 3);
+    const samples::RunResult frozen = train(settings, {.group = group}, kPairs, /*freeze_encoder=*/true);
     EXPECT_LT(frozen.loss, frozen.initial_loss);
 
     const StateDict after = weights_in(settings.out);
@@ -61,7 +62,7 @@ TEST(T5Training, AFrozenEncoderKeepsItsBitsAndIsNotReduced) {
       EXPECT_EQ(static_cast<bool>(identical(after.at(name), before)), in_encoder) << name;
       (in_encoder ? encoder_bytes : decoder_bytes) += 4 * before.numel();
     }
-    const t5::TrainResult whole = train(fine_tuning("gated", "whole", 1), {.group = group});
+    const samples::RunResult whole = train(fine_tuning("gated", "whole", 1), {.group = group});
     EXPECT_GE(frozen.bytes_per_step, decoder_bytes);
     EXPECT_LT(frozen.bytes_per_step, decoder_bytes + encoder_bytes / 2);
     EXPECT_GE(whole.bytes_per_step - frozen.bytes_per_step, encoder_bytes);
@@ -70,9 +71,9 @@ TEST(T5Training, AFrozenEncoderKeepsItsBitsAndIsNotReduced) {
 
 TEST(T5Training, WeighsEveryTokenAlikeHoweverPairsAreSpread) {
   on_ranks(2, [](const dist::ProcessGroup& group) {
-    t5::TrainSettings settings = fine_tuning("relu", "", 2);
+    samples::RunSettings settings = fine_tuning("relu", "", 2);
     settings.out.clear();
-    settings.optimizer = t5::OptimizerKind::Adafactor;
+    settings.optimizer = "adafactor";
     const t5::Pairs pairs = {kPairs[0], kPairs[1], kPairs[2], {"it's a fine day", "der"}};
     const double spread = train(settings, {.accumulation_steps = 2, .group = group}, pairs).loss;
     settings.batch_size = 4;
@@ -81,20 +82,15 @@ TEST(T5Training, WeighsEveryTokenAlikeHoweverPairsAreSpread) {
 }
 
 TEST(T5Training, ResumesToTheSameBits) {
-  t5::TrainSettings settings = {.architecture = tiny_byte_level(),
-                                .out = folder("unbroken"),
-                                .steps = 3,
-                                .batch_size = 1,
-                                .warmup_steps = 2,
-                                .limits = {4, 4}};
-  const t5::TrainResult unbroken = train(settings);
+  samples::RunSettings settings = {.out = folder("unbroken"), .steps = 3, .batch_size = 1, .warmup_steps = 2};
+  const samples::RunResult unbroken = train(settings);
 
   settings.out = folder("resumed");
   settings.resume = true;
   settings.steps = 1;
   train(settings);
   settings.steps = 3;
-  const t5::TrainResult resumed = train(settings);
+  const samples::RunResult resumed = train(settings);
   EXPECT_TRUE(identical(weights_in(folder("resumed")), weights_in(folder("unbroken"))));
   EXPECT_EQ(resumed.loss, unbroken.loss);
   EXPECT_EQ(resumed.initial_loss, unbroken.initial_loss);
@@ -109,8 +105,8 @@ TEST(T5Training, ResumesToTheSameBits) {
 
 TEST(T5Training, LearnsFromOnePairOnTwoRanks) {
   on_ranks(2, [](const dist::ProcessGroup& group) {
-    const t5::TrainResult result = train({.architecture = tiny_byte_level(), .steps = 2, .lr = 0.02},
-                                         {.precision = BF16, .group = group}, {{"a", "b"}});
+    const samples::RunResult result =
+        train({.steps = 2, .lr = 0.02}, {.precision = BF16, .group = group}, {{"a", "b"}});
     EXPECT_LT(result.loss, result.initial_loss);
     EXPECT_EQ(result.skipped_steps, 0);
   });
@@ -119,7 +115,7 @@ TEST(T5Training, LearnsFromOnePairOnTwoRanks) {
 TEST(T5Training, ReplacesNoModel) {
   fs::copy(kTinyModels / "relu", folder("mine"));
   fs::create_directory_symlink(folder("mine"), folder("link"));
-  t5::TrainSettings settings = fine_tuning("gated", "link", 1);
+  samples::RunSettings settings = fine_tuning("gated", "link", 1);
   settings.resume = true;
   EXPECT_TRUE(throws([&] { train(settings); }, {"already has a model.safetensors"}));
   settings.model = folder("mine");

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds the project in this folder outside the checkout, and trains its model on two ranks.
-# Usage: package_test.sh installed BUILD_FOLDER | archive FILE | fetched [CMAKE_FLAG...]
+# Usage: package_test.sh installed BUILD_FOLDER HAS_DECODERS | archive FILE | fetched [CMAKE_FLAG...]
 set -euo pipefail
 # shellcheck source=tests/support/shell.sh
 source "$(dirname "$0")/../support/shell.sh"
@@ -8,8 +8,8 @@ source "$(dirname "$0")/../support/shell.sh"
 here=$(cd "$(dirname "$0")" && pwd)
 
 train_with() {
-  mkdir "$scratch/project"
-  cp "$here"/{CMakeLists.txt,train.cc} "$scratch/project"
+  mkdir -p "$scratch/project"
+  cp "$here"/{CMakeLists.txt,train.cc,pretrained.cc} "$scratch/project"
   cmake -S "$scratch/project" -B "$scratch/build" -G Ninja "$@"
   cmake --build "$scratch/build" --parallel "$(env -u OMP_NUM_THREADS nproc)"
   ctest --test-dir "$scratch/build" --output-on-failure --no-tests=error
@@ -22,7 +22,11 @@ installed() {
   local checkout start='(^|[^\w}]|-[IL]|-isystem)'
   checkout=$(realpath "$here/../..")
   if grep -rP "$start\\Q$checkout\\E" "$scratch/moved" --include='*.cmake'; then fail "it names the checkout"; fi
-  train_with -DCMAKE_PREFIX_PATH="$scratch/moved"
+  # First as on a machine without the optional packages.
+  train_with -DCMAKE_PREFIX_PATH="$scratch/moved" -DCMAKE_DISABLE_FIND_PACKAGE_{JPEG,PNG}=ON \
+    -DLOCKSTEP_{pcre2,utf8proc}_LIBRARY=OFF
+  [[ $2 == 1 ]] || return 0
+  train_with -U 'CMAKE_DISABLE_FIND*' -U 'LOCKSTEP_*' -DWITH_HUB=ON
 }
 
 # own_kernel BUILD FLAG...

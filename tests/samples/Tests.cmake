@@ -23,8 +23,8 @@ if(TARGET lockstep_emulated)
   target_link_libraries(wgan_gp_emulated PRIVATE wgan_gp_objects samples_common_objects lockstep_emulated)
 endif()
 
-foreach(program IN ITEMS lockstep-run wgan_gp two_models plateau encoder_decoder sweep workloads scaling growth
-                         data_parallel_step kernel_bench)
+foreach(program IN ITEMS lockstep-run wgan_gp two_models plateau encoder_decoder language_model image_classifier
+                         sweep workloads scaling growth data_parallel_step kernel_bench)
   if(TARGET ${program})
     add_test(NAME ${program}.has_help_and_version
              COMMAND bash -ec [[ "$0" --help | grep -qe --; "$0" --version | grep -qF "$1" ]]

@@ -12,11 +12,6 @@ export OMP_NUM_THREADS=1
 readonly tiny=$root/tests/reference/t5/gated
 printf 'source\ttarget\ncat\tKatze\ndog\tHund\nsat\tsaß\n' >pairs.tsv
 
-# holds CONDITION: arithmetic on real numbers.
-holds() {
-  awk "BEGIN { exit !($1) }" || fail "it is not true that $1"
-}
-
 score() {
   "$program" score --device cpu --data pairs.tsv "$@" | tail -n 1
 }
@@ -30,6 +25,9 @@ learns_from_scratch() {
   grep -q held_out_loss out/logs/metrics.jsonl || fail "no held-out loss was logged"
   "$program" score --device cpu --model out --data pairs.tsv --max-target-tokens 5 >stdout
   grep -qF '1 of 3 targets to 5' stdout || fail "the truncation was not reported"
+  printf 'cat\n\nlonger\n' | "$program" generate --device cpu --model out --max-source-tokens 4 --max-new-tokens 2 2>stderr
+  grep -qF 'Truncated 1 of 3 lines to 4 tokens.' stderr || fail "the truncated line was not reported"
+  grep -qF 'Cut off 2 of 3 outputs' stderr || fail "the unfinished outputs were not reported"
 }
 
 fine_tunes_on_two_ranks() {
@@ -77,7 +75,7 @@ refuses_bad_input() {
   expect_error "the model's own" "${train[@]}" --model model --out ./model/
   diff -r "$tiny" model
   sed -i 's/"t5"/"marian"/' model/config.json
-  expect_error '"marian" model' generate --device cpu --model model
+  expect_error 'not "marian"' generate --device cpu --model model
 }
 
 makes_pairs_of_a_dictionary() {

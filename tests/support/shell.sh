@@ -30,3 +30,8 @@ expect_error() {
   expect_failure "$@"
   [[ $(wc -l <stderr) == 1 ]] || fail "'${*:2}' did not print exactly one line"
 }
+
+# holds CONDITION: arithmetic on real numbers.
+holds() {
+  awk "BEGIN { exit !($1) }" || fail "it is not true that $1"
+}
