@@ -57,6 +57,7 @@ else()
 endif()
 set_source_files_properties(data/images/decoding.cc PROPERTIES
                             COMPILE_DEFINITIONS LOCKSTEP_WITH_IMAGE_DECODERS=${has_image_decoders})
+set_source_files_properties(data/images/transform.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(lockstep_host PRIVATE ${image_decoders})
 lockstep_unite(lockstep_host)
 target_include_directories(lockstep_host SYSTEM PRIVATE ${STB_INCLUDE_DIR})

@@ -9,9 +9,9 @@
 namespace lockstep::data {
 
 /// Decodes a JPEG or PNG, whatever its name, to u8 [3, height, width] in RGB, as Pillow's `convert("RGB")`
-/// does: grey and CMYK are converted, and transparency and EXIF orientation are ignored. A file that is
-/// damaged, or has over 256 MiB or 100 million pixels, is an error that names it. It needs libjpeg and libpng
-/// (docs/install.md).
+/// does: grey and CMYK are converted, and transparency and EXIF orientation are ignored. Of 16 bits it keeps
+/// the upper 8. A file that is damaged, or has over 256 MiB or 100 million pixels, is an error that names it.
+/// It needs libjpeg and libpng (docs/install.md).
 Tensor read_image(const std::filesystem::path& path);
 
 enum class InterpolationMode { Bilinear, Bicubic };

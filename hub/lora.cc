@@ -145,6 +145,9 @@ Lora::Lora(nn::Module& model, LoraConfig config, const StateDict* stored) : conf
   for (const auto& [path, layer] : layers) {
     if (uses[layer->weight.const_data_ptr()] > 1)
       fail("Lora: the weight of ", path, " is tied to another, which merging would change too");
+    // A wrong rank must not get as far as taking all the memory there is.
+    if (const std::string down = stored_name(path, 'A'); stored != nullptr)
+      check_shape(kAdapterWeights, down.c_str(), stored->at(down), {config_.r, layer->weight.size(1)});
     std::string name = path.empty() ? "layer" : path;
     std::ranges::replace(name, '.', '/');
     LoraAdapter* adapter = adapters_[path] = &child(name, LoraAdapter(*layer, config_));

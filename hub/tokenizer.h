@@ -30,8 +30,8 @@ class Tokenizer {
  public:
   /// For a model that is trained from scratch: each byte is its own id, and <|endoftext|> is 256.
   Tokenizer();
-  /// From a folder's tokenizer.json, or else its spiece.model. A component that is not supported is an error
-  /// that names it.
+  /// From a folder's tokenizer.json, or else its spiece.model, or vocab.json with merges.txt. A component
+  /// that is not supported is an error that names it.
   explicit Tokenizer(const std::filesystem::path& folder);
   /// ByT5's: three special tokens, the 256 bytes, and 125 sentinels.
   static Tokenizer byt5();
@@ -44,7 +44,7 @@ class Tokenizer {
   int64_t size() const;
 
   /// Writes its files, unchanged if it was read from a folder, into `folder`, which it creates. That includes
-  /// the chat template and generation_config.json.
+  /// the chat template and generation_config.json. A file of another tokenizer there is an error.
   void save_pretrained(const std::filesystem::path& folder) const;
 
  private:

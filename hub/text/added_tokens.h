@@ -15,6 +15,11 @@ class AddedTokens {
   void add(const Json& description, const Json& id, const Vocabulary& vocabulary,
            const Normalizer& normalizer);
 
+  /// For one that has been added, and has a role such as padding.
+  void make_special(const std::string& content) {
+    if (find(content) != kNoToken) tokens_.at(find(content)).special = true;
+  }
+
   /// Cuts out the tokens that are looked for in the text as given, or else those that are looked for after
   /// the normalizer. Their ids go to `ids`, and the text between them to `take`. Returns false if `take` did.
   bool split(std::string_view text, bool is_normalized, bool is_first, TokenIds& ids,

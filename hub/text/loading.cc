@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include <lockstep/core/io/atomic_file.h>
 #include <lockstep/core/io/files.h>
 #include <lockstep/hub/text/loading.h>
 #include <lockstep/hub/text/spiece.h>
@@ -17,14 +18,11 @@ constexpr const char* kSettings = "tokenizer_config.json";
 constexpr const char* kSpiece = "spiece.model";
 constexpr const char* kAddedTokens = "added_tokens.json";
 constexpr const char* kSpecialTokens = "special_tokens_map.json";
-// The last ones are only passed on.
-constexpr std::array kTokenizerFiles = {kDescription,
-                                        kSettings,
-                                        kSpiece,
-                                        kAddedTokens,
-                                        kSpecialTokens,
-                                        "chat_template.jinja",
-                                        "generation_config.json"};
+constexpr const char* kVocabulary = "vocab.json";
+constexpr const char* kMerges = "merges.txt";
+constexpr std::array kFilesThatGiveIds = {kDescription,   kSettings,   kSpiece, kAddedTokens,
+                                          kSpecialTokens, kVocabulary, kMerges};
+constexpr std::array kFilesPassedOn = {"chat_template.jinja", "generation_config.json"};
 
 /// Such as "T5", for T5TokenizerFast.
 std::string family_of(const Json& settings, const Json& model_config) {
@@ -32,6 +30,7 @@ std::string family_of(const Json& settings, const Json& model_config) {
       member_or(settings, "tokenizer_class", member_or<std::string>(model_config, "tokenizer_class", ""));
   const Json& type = member(model_config, "model_type");
   if (name.empty()) return type == "gpt2" ? "GPT2" : type == "t5" || type == "mt5" ? "T5" : "";
+  if (name.starts_with("CodeLlama")) return "Llama";
   return name.starts_with("MT5") ? "T5" : name.substr(0, name.find("Tokenizer"));
 }
 
@@ -85,8 +84,10 @@ class TokenizerBuilder {
     }
   }
 
+  bool has(const char* name) const { return stages_.files.contains(name); }
+
   Json parsed(const char* name) const {
-    if (!stages_.files.contains(name)) return Json::object();
+    if (!has(name)) return Json::object();
     Json root = parse_json("it", stages_.files.at(name));
     if (!root.is_object()) fail("it must hold one JSON object, not ", shown(root));
     return root;
@@ -112,23 +113,41 @@ class TokenizerBuilder {
   }
 
   void use_description() {
-    const bool has_json = stages_.files.contains(kDescription);
-    if (!has_json && !stages_.files.contains(kSpiece)) {
+    const char* name = has(kDescription) ? kDescription : has(kSpiece) ? kSpiece : kVocabulary;
+    if (!has(name) || (name == kVocabulary && !has(kMerges))) {
       fail(folder_.string(), " has neither ", kDescription, " nor ", kSpiece,
            "; copy them from the model that this one was ",
-           "trained from, or write them with AutoTokenizer.from_pretrained(folder).save_pretrained(folder)");
+           "trained from. Of a tokenizer.model, "
+           "AutoTokenizer.from_pretrained(folder).save_pretrained(folder) makes one");
     }
-    if (!has_json) family_ = "T5";
-    in_file(has_json ? kDescription : kSpiece, [&] {
+    if (name != kDescription) family_ = name == kSpiece ? "T5" : "GPT2";
+    in_file(name, [&] {
       description_ =
-          has_json ? parsed(kDescription) : describe_spiece_model(stages_.files.at(kSpiece), extra_ids_);
+          name == kSpiece ? describe_spiece_model(stages_.files.at(kSpiece), extra_ids_) : parsed(name);
+      if (name == kVocabulary)
+        description_ = {{"model", {{"vocab", description_}, {"merges", listed_merges()}}}};
       // Also where the class replaces them, so that no unknown stage passes without a word.
       use_stages(description_);
       use_post_processor(member(description_, "post_processor"));
       Json& model = description_.at("model");
       if (const Json own = stages_of_class(model); !own.is_null()) use_stages(own);
       use_model(model);
+      // `transformers` writes such a file, without a word, for a folder that has lost its vocabulary.
+      if (stages_.vocabulary.size() <= std::ssize(member(description_, "added_tokens")) &&
+          stages_.vocabulary.size() < 8)
+        fail(
+            "its vocabulary has only special tokens; copy the file from the model that this one was trained "
+            "from");
     });
+  }
+
+  Json listed_merges() const {
+    Json merges = Json::array();
+    std::istringstream lines(replaced(stages_.files.at(kMerges), "\r\n", "\n"));
+    for (std::string line; std::getline(lines, line);) {
+      if (!line.empty() && !line.starts_with("#version")) merges.push_back(line);
+    }
+    return merges;
   }
 
   void use_stages(const Json& description) {
@@ -164,7 +183,8 @@ class TokenizerBuilder {
     }
     const bool is_byte_level =
         !find_stage(member(description_, "pre_tokenizer"), "pretokenizers", "ByteLevel").is_null();
-    const bool is_llama = family_ == "Llama" && !is_byte_level;
+    if (family_ == "Llama" && is_byte_level) family_.clear();  // some Llama 3 folders name the wrong class
+    const bool is_llama = family_ == "Llama";
     if (family_ != "GPT2" && !is_llama) return {};
     model.update({{"unk_token", nullptr},
                   {"fuse_unk", is_llama},
@@ -178,10 +198,8 @@ class TokenizerBuilder {
                            {{"type", "ByteFallback"}},
                            {{"type", "Fuse"}},
                            {{"type", "Strip"}, {"content", " "}, {"start", adds_space ? 1 : 0}, {"stop", 0}}};
-    return {{"pre_tokenizer", metaspace(!adds_space                             ? "never"
-                                        : member_or(settings_, "legacy", false) ? "always"
-                                                                                : "first",
-                                        false)},
+    const char* scheme = member_or(settings_, "legacy", false) ? "always" : "first";
+    return {{"pre_tokenizer", metaspace(adds_space ? scheme : "never", false)},
             {"decoder", {{"type", "Sequence"}, {"decoders", decoders}}}};
   }
 
@@ -224,9 +242,10 @@ class TokenizerBuilder {
     in_file(kDescription, [&] {
       for (const Json& token : member(description_, "added_tokens")) add(token, member(token, "id"));
     });
-    Json named;
-    in_file(kSpecialTokens, [&] { named = parsed(kSpecialTokens); });
-    // The settings and the class name the special tokens, unless the older file does.
+    // Two older files say the same as that entry, and count only without it.
+    const bool is_older = !settings_.contains("added_tokens_decoder");
+    Json named = Json::object();
+    if (is_older) in_file(kSpecialTokens, [&] { named = parsed(kSpecialTokens); });
     for (const Json& source : {settings_, special_tokens_of_class()})
       named.insert(source.begin(), source.end());
     std::vector<Json> specials;
@@ -234,6 +253,11 @@ class TokenizerBuilder {
          {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) {
       if (!member(named, key).is_null()) specials.push_back(named[key]);
     }
+    for (const auto& [key, token] : named.items()) {
+      // CodeLlama's fill_token only marks a place in a prompt, and is not in its vocabulary.
+      if (key.ends_with("_token") && key != "fill_token" && token.is_string()) specials.push_back(token);
+    }
+    const size_t by_role = specials.size();
     for (const char* key : {"additional_special_tokens", "extra_special_tokens"})
       specials.insert(specials.end(), member(named, key).begin(), member(named, key).end());
     for (int64_t n = 0; family_ == "T5" && n < extra_ids_; ++n) specials.emplace_back(sentinel(n));
@@ -242,12 +266,13 @@ class TokenizerBuilder {
       return token.is_object() ? member(token, "content") : token;
     };
     in_file(kAddedTokens, [&] {
-      const Json listed = parsed(kAddedTokens);
+      const Json listed = is_older ? parsed(kAddedTokens) : Json::object();
       for (const auto& [text, id] : listed.items())
         add({{"content", text}, {"special", std::ranges::count(specials, Json(text), content_of) > 0}}, id);
     });
     in_file(kSettings, [&] {
       for (const Json& token : specials) add(token);
+      for (size_t i = 0; i < by_role; ++i) stages_.added.make_special(content_of(specials[i]));
       if (family_ == "T5") end_token_ = stages_.added.find(content_of(named["eos_token"]).get<std::string>());
       if (end_token_ == kNoToken) fail("the eos_token is empty");
     });
@@ -286,13 +311,25 @@ std::shared_ptr<const TokenizerStages> load_tokenizer(const std::filesystem::pat
   check_model_folder(folder);
   return naming_out_of_memory(concat("the tokenizer of ", folder), [&] {
     TokenizerFiles files;
-    for (const char* name : kTokenizerFiles) {
+    const auto read = [&](const char* name) {
       if (is_present(folder / name)) files[name] = read_whole_file(folder / name, 64);
-    }
+    };
+    std::ranges::for_each(kFilesThatGiveIds, read);
+    std::ranges::for_each(kFilesPassedOn, read);
     return make_tokenizer(std::move(files),
                           is_present(folder / "config.json") ? JsonFile(folder / "config.json").root : Json(),
                           folder);
   });
+}
+
+void save_tokenizer(const TokenizerFiles& files, const std::filesystem::path& folder) {
+  for (const char* name : kFilesThatGiveIds) {
+    if (!files.contains(name) && is_present(folder / name))
+      fail("save_pretrained: ", folder.string(), " has another tokenizer's ", name,
+           "; remove it, or choose another folder");
+  }
+  create_model_folder(folder);
+  for (const auto& [name, bytes] : files) write_atomically("save_pretrained", folder / name, bytes);
 }
 
 }  // namespace lockstep::detail

@@ -26,6 +26,7 @@ struct TokenizerStages {
 };
 
 std::shared_ptr<const TokenizerStages> load_tokenizer(const std::filesystem::path& folder);
+void save_tokenizer(const TokenizerFiles& files, const std::filesystem::path& folder);
 /// `model_config` is the folder's config.json, and `folder` starts the errors.
 std::shared_ptr<const TokenizerStages> make_tokenizer(TokenizerFiles files, const Json& model_config = {},
                                                       const std::filesystem::path& folder = {});

@@ -76,8 +76,7 @@ Json describe_spiece_model(std::string_view bytes, int64_t extra_ids) {
   enum PieceField { kText = 1, kScore = 2, kKind = 3 };
   constexpr uint64_t kAlgorithm = 3;  // of the trainer
   constexpr uint64_t kTable = 2;      // of the normalizer
-  constexpr uint64_t kControl = 3;    // the kinds of piece that are added tokens
-  constexpr uint64_t kUserDefined = 4;
+  constexpr uint64_t kControl = 3;    // the kind of piece that is a special token
 
   ProtoMessage model(bytes);
   if (model.all(kNormalizer).empty()) refuse_spiece();
@@ -92,8 +91,7 @@ Json describe_spiece_model(std::string_view bytes, int64_t extra_ids) {
       std::memcpy(&score, piece.bytes(kScore).data(), sizeof score);
     const std::string text(piece.bytes(kText));
     if (find_invalid_utf8(text) != text.npos || !std::isfinite(score)) refuse_spiece();
-    if (const uint64_t kind = piece.kind(kKind); kind == kControl || kind == kUserDefined)
-      added.push_back({{"content", text}, {"special", kind == kControl}, {"normalized", false}});
+    if (piece.kind(kKind) == kControl) added.push_back({{"content", text}, {"special", true}});
     vocabulary.push_back({text, score});
   }
   if (vocabulary.size() < 3 || vocabulary[0][0] != "<pad>" || vocabulary[1][0] != "</s>" ||

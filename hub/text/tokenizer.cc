@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include <lockstep/core/io/atomic_file.h>
 #include <lockstep/hub/text/loading.h>
 #include <lockstep/hub/text/unicode.h>
 #include <lockstep/hub/tokenizer.h>
@@ -98,8 +97,7 @@ std::string Tokenizer::decode(const std::vector<int64_t>& ids, const DecodeOptio
 int64_t Tokenizer::size() const { return std::max(stages_->vocabulary.size(), stages_->added.size()); }
 
 void Tokenizer::save_pretrained(const std::filesystem::path& folder) const {
-  create_model_folder(folder);
-  for (const auto& [name, bytes] : stages_->files) write_atomically("save_pretrained", folder / name, bytes);
+  save_tokenizer(stages_->files, folder);
 }
 
 }  // namespace lockstep::hub

@@ -55,6 +55,26 @@ TEST(Tokenizer, ByDefaultEachByteIsItsOwnIdAlsoAfterSaving) {
   EXPECT_EQ(tokenizer.decode({-1, 'a', 0xE2, 0x82, 'b', 0xFF, 0xFF, 999}), "a\ufffdb\ufffd\ufffd");
 }
 
+TEST(Tokenizer, ReadsGpt2sTwoOlderFilesAndIsNotSavedAmongAnothers) {
+  const fs::path folder = shared_folder();
+  write_file(folder / "vocab.json", R"({"a": 0, "b": 1, "\u0120": 2, "ab": 3, "\u0120ab": 4})");
+  write_file(folder / "merges.txt", "#version: 0.2\r\na b\r\n\u0120 ab\r\n");
+  EXPECT_EQ(hub::Tokenizer(folder).encode("ba ab<|endoftext|>"), (Ids{1, 0, 4, 5}));
+  EXPECT_TRUE(throws([&] { hub::Tokenizer().save_pretrained(folder); }, {"another tokenizer's vocab.json"}));
+
+  write_file(folder / "tokenizer.json",
+             R"({"added_tokens": [{"id": 0, "content": "<s>"}], "model": {"vocab": {}, "merges": []}})");
+  EXPECT_TRUE(throws([&] { hub::Tokenizer(folder).size(); }, {"only special tokens"}));
+}
+
+TEST(Tokenizer, ATokenWithARoleIsSpecial) {
+  const fs::path folder = tokenizer_folder("digits");
+  patch_json(folder / "tokenizer_config.json", R"({"pad_token": "<sep>", "image_token": "[NEW]"})");
+  const hub::Tokenizer tokenizer(folder);
+  EXPECT_EQ(tokenizer.encode("[NEW]"), Ids{tokenizer.size() - 1});
+  EXPECT_EQ(tokenizer.decode(tokenizer.encode("the<sep>[NEW]"), {.skip_special_tokens = true}), "the");
+}
+
 TEST(Tokenizer, MaxLengthKeepsTheSpecialTokens) {
   const hub::Tokenizer tokenizer = hub::Tokenizer::byt5();
   EXPECT_EQ(tokenizer.encode("abc", {.max_length = 3}), (Ids{100, 101, 1}));
