@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <fstream>
 
 #include "common/fail.h"
 
@@ -152,6 +153,10 @@ class Run {
     data::DataLoaderOptions options = task_.loader;
     options.batch_size = settings_.batch_size;
     options.shuffle = shuffle;
+    // The loader leaves a rank a single sample only in these two cases.
+    const int64_t left = std::ssize(split_.training) % (options.batch_size * accelerator_.num_processes());
+    options.drop_last =
+        task_.needs_two_samples && shuffle && (left == 1 || (options.batch_size == 2 && left % 2 == 1));
     return options;
   }
 
@@ -265,6 +270,11 @@ class Run {
 };
 
 }  // namespace
+
+void Checksum::add_file(const fs::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  for (char byte = 0; file.get(byte);) add(static_cast<uint8_t>(byte));
+}
 
 Split hold_out(int64_t total, std::optional<int64_t> count, const std::string& noun) {
   if (total == 0) fail("there are no ", noun, " to train on");

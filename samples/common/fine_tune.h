@@ -69,6 +69,8 @@ struct Task {
   DatasetPointer plain_data = {};
   /// The run sets the batch size and the order.
   lockstep::data::DataLoaderOptions loader = {};
+  /// Training then drops an epoch's last batch if a rank would get a single sample.
+  bool needs_two_samples = false;
   std::function<Loss(const lockstep::data::Batch&)> loss;
   double default_lr;
   /// What the samples are, such as "pairs".
@@ -111,6 +113,7 @@ Score score(const lockstep::training::Accelerator& accelerator, DatasetPointer d
 /// FNV-1a, on whole numbers instead of bytes.
 struct Checksum {
   void add(int64_t number) { value = (value ^ static_cast<uint64_t>(number)) * 0x100000001b3; }
+  void add_file(const std::filesystem::path& path);
 
   uint64_t value = 0xcbf29ce484222325;
 };

@@ -106,7 +106,17 @@ void save_folder(const TextModel& text_model, const std::filesystem::path& folde
   file.set("dropout_rate", config.dropout_rate);
   file.set("tie_word_embeddings", config.tie_word_embeddings);
   file.set("scale_decoder_outputs", config.scale_decoder_outputs);
-  file.set("decoder_start_token_id", kPad);
+  file.set("layer_norm_epsilon", config.layer_norm_epsilon);
+  if (!text_model.source.contains("model_type")) {
+    const std::string activation =
+        std::array{"relu", "gelu", "gelu_new", "silu"}[static_cast<int>(config.activation)];
+    file.set("feed_forward_proj", config.gated ? "gated-gelu" : "relu");
+    file.set("dense_act_fn", activation);
+  }
+  // `transformers` generates only by what the file says, whatever its defaults.
+  file.set("is_encoder_decoder", true);
+  for (const char* key : {"pad_token_id", "decoder_start_token_id"}) file.set(key, kPad);
+  file.set("eos_token_id", kEnd);
   text_model.tokenizer.save_pretrained(folder);
   hub::save_pretrained(text_model.model, file, folder);
 }

@@ -47,17 +47,23 @@ Classifier load_folder(const std::filesystem::path& folder, const std::vector<st
   if (!architecture)
     file.refuse("architecture",
                 "one of timm's plain ResNets, such as resnet18, resnet50d or resnext50_32x4d");
-  if (file.contains("model_args")) file.refuse("model_args", "absent, since it is not supported");
-  file.expect("global_pool", "avg");
+  for (const char* key : {"global_pool", "model_args/global_pool"}) file.expect(key, "avg");
+  file.expect("model_args/in_chans", int64_t{3});
+  for (const char* key : {"global_pool", "in_chans", "num_classes"})
+    file.erase(std::string("model_args/") + key);
+  if (file.contains("model_args"))
+    file.refuse("model_args", "free of other options, which are not supported");
   const std::vector<std::string> own = read_labels(file);
   if (own.empty() && classes.empty()) file.refuse("num_classes", "at least 1");
-  const std::vector<std::string>& labels = classes.empty() ? own : classes;
+  const bool keeps_head = classes.empty() || std::ranges::is_permutation(classes, own);
+  const std::vector<std::string>& labels = keeps_head ? own : classes;
   hub::Weights weights(folder);
 
   const nn::SkipInit skip_init;
-  Classifier loaded = {ResNet(*architecture, std::ssize(labels)), read_transform(file), labels, file};
+  Classifier loaded = {ResNet(*architecture, std::ssize(labels)), read_transform(file), labels, file,
+                       !keeps_head};
   nn::Linear& head = *loaded.model.fc;
-  if (labels == own) {
+  if (keeps_head) {
     weights.load_into(loaded.model);
   } else {
     // The rest loads while the head has no tensors. It starts at zero, so that its first gradients spoil

@@ -12,6 +12,7 @@ struct Classifier {
   /// The classes' names, or their numbers if the folder has none.
   std::vector<std::string> labels;
   lockstep::hub::Config config;
+  bool has_new_head = false;
 
   void save(const std::filesystem::path& folder) const;
 };

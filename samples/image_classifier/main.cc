@@ -68,9 +68,11 @@ class Images : public data::Dataset {
   std::vector<int64_t> labels_;
 };
 
-/// Of the files' names within the folder and of their sizes, so that the folder may move.
-uint64_t checksum(const data::ImageFolder& images, const fs::path& root) {
+/// Of the files' names within the folder and of their sizes, so that the folder may move; and of the model's
+/// configuration.
+uint64_t checksum(const data::ImageFolder& images, const fs::path& root, const fs::path& model) {
   samples::Checksum sum;
+  sum.add_file(model / "config.json");
   for (const auto& [file, label] : images.samples()) {
     for (const char byte : fs::path(file).lexically_relative(root).string()) sum.add(byte);
     sum.add(static_cast<int64_t>(fs::file_size(file)));
@@ -109,20 +111,24 @@ int train(int argc, char** argv) {
     const auto describe = [&](const samples::Indices& trained) {
       return joined("the backbone ", freeze_backbone ? "frozen" : "trained", ", crops from ", min_crop,
                     " at size ", augmentation.size, ", flips at ", hflip, ", and ", trained.size(),
-                    " images with the checksum ", std::hex, checksum(images, data.folder));
+                    " images, which with the configuration have the checksum ", std::hex,
+                    checksum(images, data.folder, command.settings.model));
     };
     const samples::Task task = {
         .trained = loaded.model,
         .data = std::make_shared<Images>(images, loaded.labels, augmentation),
         .plain_data = std::make_shared<Images>(images, loaded.labels, loaded.transform),
         .loader = data.loader(),
+        // The last stage then sees one pixel, which is too few for batch norm.
+        .needs_two_samples = augmentation.size <= 32 && !freeze_backbone,
         .loss =
             [&](const data::Batch& batch) {
               return samples::Loss{cross_entropy(loaded.model(batch[0]), batch[1]), batch.size()};
             },
         .default_lr = freeze_backbone ? 1e-3 : 3e-4,
         .noun = "images",
-        .notice = joined("Classes: ", loaded.labels.size(), ".\n"),
+        .notice =
+            joined("Classes: ", loaded.labels.size(), loaded.has_new_head ? ", with a new head.\n" : ".\n"),
         .logged = {{"freeze_backbone", freeze_backbone}, {"image_size", augmentation.size}},
         .describe = describe,
         .save = [&](const fs::path& out) { loaded.save(out); }};

@@ -20,6 +20,7 @@ const Family& read_family(const hub::Config& file) {
   for (const char* key : {"quantization_config", "pruned_heads", "auto_map", "sliding_window"}) {
     if (file.contains(key)) file.refuse(key, "absent, since it is not supported");
   }
+  file.expect("is_causal", true);
   return family;
 }
 
@@ -39,17 +40,24 @@ hub::Weights open_weights(const fs::path& folder, const Family& family, const Si
 }
 
 TextModel load_whole(const fs::path& folder, DType dtype, const fs::path& tokenizer_folder) {
-  const hub::Config file(folder / "config.json");
+  hub::Config file(folder / "config.json");
   const Family& family = read_family(file);
   const Sizes sizes = family.read_sizes(file);
   const hub::Weights weights = open_weights(folder, family, sizes);
+  // As in `transformers`, a stored head that differs from the table is untied, whatever the configuration
+  // says.
+  if (weights.contains(family.table) && weights.contains("lm_head.weight") &&
+      !weights.equal(family.table, "lm_head.weight"))
+    file.set("tie_word_embeddings", false);
   const hub::Tokenizer tokenizer(tokenizer_folder);
   if (tokenizer.size() > sizes.vocabulary) {
     fail(tokenizer_folder.string(), ": the tokenizer has ", tokenizer.size(), " tokens but the model only ",
          sizes.vocabulary, ", so they do not belong together");
   }
   const nn::SkipInit skip_init;
-  TextModel loaded = {family, file, family.build(file, dtype), tokenizer, hub::read_eos_token_id(folder)};
+  TextModel loaded = {family, file, family.build(file, dtype), tokenizer, hub::read_eos_token_id(folder),
+                      folder};
+  std::erase_if(loaded.ends, [&](int64_t id) { return id < 0 || id >= sizes.vocabulary; });
   weights.load_into(*loaded.model, family.files);
   loaded.model->eval();
   return loaded;
@@ -77,20 +85,25 @@ TextModel small_byte_level_model() {
   return {llama(), file, llama().build(file, DType::F32), {}, {kEndOfText}};
 }
 
-TextModel load_folder(const fs::path& folder, DType dtype, const fs::path& base) {
+Places locate(const fs::path& folder, const fs::path& base) {
   if (!fs::exists(folder / "adapter_config.json")) {
     if (!base.empty())
       fail("--base is for a folder of adapters, but ", folder.string(), " has no adapter_config.json");
-    return load_whole(folder, dtype, folder);
+    return {folder, folder};
   }
-  const fs::path whole =
-      !base.empty()
-          ? base
-          : fs::path(hub::Config(folder / "adapter_config.json").get<std::string>("base_model_name_or_path"));
+  fs::path whole = base;
+  if (whole.empty())
+    whole = hub::Config(folder / "adapter_config.json").get<std::string>("base_model_name_or_path");
   if (!fs::is_directory(whole))
     fail(folder.string(), " holds adapters for '", whole.string(),
          "', which is not a folder here; name that model's folder with --base");
-  TextModel loaded = load_whole(whole, DType::F32, fs::exists(folder / "tokenizer.json") ? folder : whole);
+  return {whole, fs::exists(folder / "tokenizer.json") ? folder : whole, folder};
+}
+
+TextModel load_folder(const fs::path& folder, DType dtype, const fs::path& base) {
+  const Places places = locate(folder, base);
+  if (places.adapters.empty()) return load_whole(folder, dtype, folder);
+  TextModel loaded = load_whole(places.model, DType::F32, places.tokenizer);
   hub::Lora::from_pretrained(*loaded.model, folder).merge_and_unload();
   loaded.model->unfreeze();
   return loaded;

@@ -12,6 +12,8 @@ struct TextModel {
   hub::Tokenizer tokenizer = {};
   /// The tokens that end a text.
   std::vector<int64_t> ends = {};
+  /// The folder of the whole model, if it has one.
+  std::filesystem::path source = {};
 
   void save(const std::filesystem::path& folder) const;
 };
@@ -19,8 +21,16 @@ struct TextModel {
 /// A Llama of 0.9 million random parameters over bytes, which trains from scratch on a CPU.
 TextModel small_byte_level_model();
 
-/// On the CPU and in eval mode, with its matrices in `dtype`. A folder of LoRA adapters gives the model that
-/// they were trained on, or `base` if that is given, with the adapters merged into it in f32.
+struct Places {
+  std::filesystem::path model;
+  std::filesystem::path tokenizer;
+  std::filesystem::path adapters = {};
+};
+
+/// A folder of LoRA adapters stands for the model that they were trained on, or for `base` if that is given.
+Places locate(const std::filesystem::path& folder, const std::filesystem::path& base);
+
+/// On the CPU and in eval mode, with its matrices in `dtype`. Adapters are merged into their model, in f32.
 TextModel load_folder(const std::filesystem::path& folder, DType dtype = DType::F32,
                       const std::filesystem::path& base = {});
 

@@ -125,6 +125,7 @@ class Gpt2 : public Model {
 const Family& gpt2() {
   static const Family family = {.architecture = "GPT2LMHeadModel",
                                 .prefix = "transformer.",
+                                .table = "transformer.wte.weight",
                                 .files = {.transposed = {"c_attn.weight", "c_proj.weight", "c_fc.weight"}},
                                 .read_sizes = read_gpt2_sizes,
                                 .build = [](const hub::Config& file, DType dtype) -> std::unique_ptr<Model> {

@@ -164,6 +164,7 @@ class Llama : public Model {
 const Family& llama() {
   static const Family family = {.architecture = "LlamaForCausalLM",
                                 .prefix = "model.",
+                                .table = "model.embed_tokens.weight",
                                 .files = {},
                                 .read_sizes = read_llama_sizes,
                                 .build = [](const hub::Config& file, DType dtype) -> std::unique_ptr<Model> {

@@ -1,6 +1,7 @@
 // Trains, scores and runs GPT-2 and Llama. The models are in gpt2.cc and llama.cc.
 
 #include <algorithm>
+#include <bit>
 #include <iostream>
 
 #include "blocks.h"
@@ -115,6 +116,7 @@ int train(int argc, char** argv) {
   const auto run = [&](training::Accelerator& accelerator) {
     const fs::path& folder = command.settings.model;
     adapters.check(folder);
+    if (!base.empty()) require("--model", folder);
     const std::vector<std::string> documents = data.read();
     const lm::TextModel loaded =
         folder.empty()
@@ -127,8 +129,11 @@ int train(int argc, char** argv) {
     const auto blocks = std::make_shared<const lm::Blocks>(documents, loaded, context, /*packs=*/true);
 
     std::optional<hub::Lora> lora;
+    samples::Checksum sum = {blocks->checksum()};
+    if (!folder.empty()) sum.add_file(loaded.source / "config.json");
     std::string description =
-        joined("blocks of ", context, " tokens with the checksum ", std::hex, blocks->checksum());
+        joined("blocks of ", context, " tokens, which with the configuration have the checksum ", std::hex,
+               sum.value);
     if (adapters.rank) {
       const hub::LoraConfig& config = lora.emplace(model, adapters.config(folder, loaded.family)).config();
       description +=
@@ -140,15 +145,14 @@ int train(int argc, char** argv) {
       loaded.tokenizer.save_pretrained(out);
       lora->save_pretrained(out);
     };
+    const double whole_model_lr = folder.empty() ? 1e-3 : 5e-5;
     const data::DataLoaderOptions loader = {.collate_fn = lm::collate};
     const samples::Task task = {
         .trained = lora ? static_cast<nn::Module&>(*lora) : model,
         .data = blocks,
         .loader = loader,
         .loss = std::bind_front(lm::batch_loss, std::cref(model)),
-        .default_lr = lora             ? 3e-4
-                      : folder.empty() ? 1e-3
-                                       : 5e-5,
+        .default_lr = lora ? 3e-4 : whole_model_lr,
         .noun = "blocks",
         .notice = lora ? "Those are the adapters; the model is frozen.\n" : "",
         .logged = {{"context", context}, {"lora_rank", adapters.rank.value_or(0)}},
@@ -201,6 +205,26 @@ int score(int argc, char** argv) {
   });
 }
 
+/// The text that `output` adds to the prompt. Decoded alone, it would lose its first space in Llama 2's
+/// tokenizer.
+std::string continuation(const hub::Tokenizer& tokenizer, Ids ids, const Ids& output,
+                         const hub::DecodeOptions& options) {
+  const std::string start = tokenizer.decode(ids, options);
+  ids.insert(ids.end(), output.begin(), output.end());
+  const std::string whole = tokenizer.decode(ids, options);
+  return whole.starts_with(start) ? whole.substr(start.size()) : tokenizer.decode(output, options);
+}
+
+/// Says which of the folder's wishes for generating would change even greedy output.
+void mention_unused_settings(const fs::path& file) {
+  const hub::Config wishes = fs::exists(file) ? hub::Config(file) : hub::Config();
+  for (const auto& [key, neutral] :
+       {std::pair{"repetition_penalty", 1.0}, {"no_repeat_ngram_size", 0}, {"num_beams", 1}}) {
+    if (wishes.get(key, neutral) != neutral)
+      std::cerr << file.string() << " sets " << key << ", which is not applied.\n";
+  }
+}
+
 int generate(int argc, char** argv) {
   hub::GenerationConfig config;
   std::optional<double> temperature;
@@ -226,6 +250,7 @@ int generate(int argc, char** argv) {
     inference.options.group = dist::ProcessGroup();
     const training::Accelerator accelerator(inference.options);
     const lm::TextModel loaded = inference.load(accelerator.device());
+    mention_unused_settings(loaded.source / "generation_config.json");
     config.do_sample = temperature ? *temperature != 0 : config.top_k != 0 || config.top_p != 1;
     config.temperature = temperature.value_or(1);
     config.eos_token_id = loaded.ends;
@@ -244,9 +269,10 @@ int generate(int argc, char** argv) {
           hub::generate(std::bind_front(&lm::Model::next_logits, loaded.model.get()), prompts,
                         accelerator.device(), config);
       std::vector<std::string> answers;
-      for (const Ids& ids : outputs) {
-        unfinished += std::ranges::count(loaded.ends, ids.back()) == 0;
-        answers.push_back(loaded.tokenizer.decode(ids, {.skip_special_tokens = !keep_special_tokens}));
+      for (size_t i = 0; i < outputs.size(); ++i) {
+        unfinished += std::ranges::count(loaded.ends, outputs[i].back()) == 0;
+        answers.push_back(continuation(loaded.tokenizer, prompts[i], outputs[i],
+                                       {.skip_special_tokens = !keep_special_tokens}));
       }
       return answers;
     };
@@ -265,9 +291,12 @@ int tokenize(int argc, char** argv) {
   fs::path folder;
   samples::Flags flags("language_model tokenize", "Prints the token ids of each line of standard input.");
   flags.add("model", folder, "A Hugging Face folder");
+  fs::path base;
+  flags.add("base", base, kBaseHelp);
   return flags.run(argc, argv, [&] {
     require("--model", folder);
-    samples::tokenize_lines(samples::LineReader(std::cin), std::cout, hub::Tokenizer(folder));
+    samples::tokenize_lines(samples::LineReader(std::cin), std::cout,
+                            hub::Tokenizer(lm::locate(folder, base).tokenizer));
     return 0;
   });
 }

@@ -89,6 +89,8 @@ struct Family {
   const char* architecture;
   /// What the names of all weights but the head's start with.
   const char* prefix;
+  /// The name of the tokens' embedding.
+  const char* table;
   hub::WeightOptions files;
   Sizes (*read_sizes)(const hub::Config& file);
   /// With random weights. A setting that it lacks is refused by name.

@@ -108,7 +108,7 @@ TEST(LanguageFolder, RefusesASettingThatItLacksByName) {
            {"llama", R"({"hidden_act": "relu2"})", "relu2"},
            {"llama", R"({"quantization_config": {"bits": 4}})", "quantization_config"},
            {"llama", R"({"num_key_value_heads": 3})", "num_key_value_heads"},
-           {"llama", R"({"tie_word_embeddings": true})", "differs from"},
+           {"llama", R"({"is_causal": false})", "is_causal"},
            {"gpt2", R"({"add_cross_attention": true})", "add_cross_attention"},
            {"gpt2", R"({"architectures": ["GPT2ForSequenceClassification"]})",
             "GPT2ForSequenceClassification"},
@@ -116,6 +116,15 @@ TEST(LanguageFolder, RefusesASettingThatItLacksByName) {
     const fs::path folder = language_folder(name, changes);
     EXPECT_TRUE(throws([&] { lm::load_folder(folder); }, {"config.json", part})) << changes;
   }
+}
+
+TEST(LanguageFolder, UntiesAHeadThatDiffersAndDropsAnEndTokenThatCannotOccur) {
+  const fs::path folder = language_folder("llama", R"({"tie_word_embeddings": true})");
+  patch_json(folder / "generation_config.json", R"({"eos_token_id": [50256, 3]})");
+  const lm::TextModel loaded = lm::load_folder(folder);
+  EXPECT_TRUE(identical(loaded.model->state_dict().at("lm_head.weight"),
+                        hub::Weights(folder).get("lm_head.weight").to(F32)));
+  EXPECT_EQ(loaded.ends, std::vector<int64_t>{3});
 }
 
 TEST(LanguageBlocks, PredictEveryTokenButTheFirstOnce) {

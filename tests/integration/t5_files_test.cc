@@ -95,6 +95,15 @@ TEST(T5Folder, IsWrittenBackWithEachTensorOnce) {
   }
 }
 
+TEST(T5Folder, OfANewModelSaysAllThatGeneratingNeeds) {
+  t5::save_folder({t5::Model(t5::kSmallByteLevel)}, shared_folder());
+  const auto config = nlohmann::json::parse(read_file(fs::path(shared_folder()) / "config.json"));
+  EXPECT_EQ(config.at("eos_token_id"), 1);
+  EXPECT_EQ(config.at("pad_token_id"), 0);
+  EXPECT_EQ(config.at("decoder_start_token_id"), 0);
+  EXPECT_EQ(config.at("is_encoder_decoder"), true);
+}
+
 TEST(T5Folder, MayHoldTheSharedTableUnderOtherNamesAndTheUnusedOne) {
   const StateDict expected = t5::load_folder(kReference / "relu").model.state_dict();
   for (const bool keeps_shared : {true, false}) {

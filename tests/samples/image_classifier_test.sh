@@ -29,6 +29,11 @@ fine_tunes_on_two_ranks() {
   grep -qF 'Images: 5. Accuracy: 1.' stdout || fail "$(cat stdout)"
   printf '%s\r\n' images/grey/grey.JPG '' images/colour/alpha.png | "$program" predict --device cpu --model head >answers
   [[ $(cut -f1 answers | tr '\n' ,) == grey,,colour, ]] || fail "$(cat answers)"
+
+  # As timm saves it, with the classes in another order. At this size a last batch of one image is dropped.
+  sed -i 's/"colour"/"x"/; s/"grey"/"colour"/; s/"x"/"grey"/; 1a "model_args": {"num_classes": 2, "in_chans": 3},' head/config.json
+  "$program" train --device cpu --model head --data images --out more --steps 2 --batch-size 4 --held-out 0 --image-size 32 >stdout
+  grep -qxF 'Classes: 2.' stdout || fail "the head was not kept: $(cat stdout)"
 }
 
 refuses_bad_input() {

@@ -48,6 +48,8 @@ tunes_adapters_on_two_ranks() {
   holds "$(score --model out) < $(score --model model) - 0.1"
   "$program" merge --model out --out merged
   [[ $(score --model merged) == "$(score --model out)" ]] || fail "merging changed the loss"
+  rm unbroken/tokenizer*
+  [[ $(echo a | "$program" tokenize --model unbroken) == 97 ]] || fail "the model's tokenizer was not found"
 
   cp merged/model.safetensors model
   if "${train[@]}" --out out --steps 10 --resume 2>stderr; then fail "it resumed on another model"; fi
