@@ -12,11 +12,14 @@ target_link_libraries(scaling PRIVATE samples_common)
 add_executable(growth growth.cc)
 target_link_libraries(growth PRIVATE lockstep_t5 samples_common)
 
+add_executable(pretrained pretrained.cc)
+target_link_libraries(pretrained PRIVATE language_model_objects samples_fine_tuning)
+
 add_executable(data_parallel_step data_parallel_step.cc)
 target_link_libraries(data_parallel_step PRIVATE samples_common)
 
-# What compare.py runs.
-add_custom_target(bench DEPENDS workloads scaling data_parallel_step lockstep-run)
+# What compare.py and compare_pretrained.py run.
+add_custom_target(bench DEPENDS pretrained workloads scaling data_parallel_step lockstep-run)
 
 find_package(benchmark 1.7 QUIET)
 if(benchmark_FOUND)
