@@ -16,7 +16,7 @@ struct detail::StoredTensor {
   std::shared_ptr<SafetensorsFile> file;
   SafetensorsFile::Entry entry;
 
-  int64_t rows() const { return entry.shape.size() == 0 ? 1 : entry.shape[0]; }
+  int64_t rows() const { return entry.shape.empty() ? 1 : entry.shape[0]; }
 
   /// Calls `take(first, last)` for ranges of the first dimension that hold about 4 MiB in f32.
   template <class Take>
@@ -28,7 +28,7 @@ struct detail::StoredTensor {
 
   Tensor read_rows(int64_t first, int64_t last) const {
     Shape shape = entry.shape;
-    if (shape.size() > 0) shape[0] = last - first;
+    if (!shape.empty()) shape[0] = last - first;
     return file->read(entry, shape, first * (entry.shape.numel() / rows()));
   }
 };

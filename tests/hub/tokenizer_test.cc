@@ -40,9 +40,9 @@ TEST(Tokenizer, EachPipelineEncodesAndDecodesAsTransformersDoes) {
       SCOPED_TRACE(lines[v]["name"].dump() + lines[0]["texts"][i].dump());
       const Ids ids = lines[v]["ids"][i];
       EXPECT_EQ(tokenizer.encode(lines[0]["texts"][i].get<std::string>()), ids);
-      EXPECT_EQ(tokenizer.decode(ids), lines[v]["decoded"][i][0]);
+      EXPECT_EQ(tokenizer.decode(ids), lines[v]["decoded"][i][0].get<std::string>());
       EXPECT_EQ(tokenizer.decode({ids.rbegin(), ids.rend()}, {.skip_special_tokens = true}),
-                lines[v]["decoded"][i][1]);
+                lines[v]["decoded"][i][1].get<std::string>());
     }
   }
 }
