@@ -120,6 +120,7 @@ class Run {
   void resume() {
     const std::string wanted = description_;
     accelerator_.load_state(settings_.out / "checkpoints");
+    if (task_.is_older_form && task_.is_older_form(description_, wanted)) description_ = wanted;
     if (description_ != wanted)
       fail("cannot resume ", settings_.out.string(), ": it was trained with ", description_,
            "; this run has ", wanted);

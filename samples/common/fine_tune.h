@@ -81,6 +81,8 @@ struct Task {
   lockstep::training::Config logged = {};
   /// Describes the task, with these samples to train on. A run resumes only under the same description.
   std::function<std::string(const Indices&)> describe;
+  /// Whether a save's description, though it differs, is an earlier release's words for the wanted one.
+  std::function<bool(const std::string& saved, const std::string& wanted)> is_older_form = {};
   /// Rank 0 writes the result into a folder.
   std::function<void(const std::filesystem::path&)> save;
 };

@@ -1,10 +1,25 @@
 #include "tasks.h"
 
+#include <iostream>
+
 #include "common/fail.h"
 
 namespace t5 {
 
 using namespace lockstep;
+
+namespace {
+
+/// Release 0.1.0 wrote "tokens" for "ids". Its SentencePiece broke ties otherwise, so its checksum may
+/// differ.
+bool is_of_sentencepiece(const std::string& saved, const std::string& wanted) {
+  const size_t word = wanted.rfind("ids have");
+  if (word == wanted.npos || !saved.starts_with(wanted.substr(0, word) + "tokens have")) return false;
+  if (!saved.ends_with(wanted.substr(word + 3))) std::cerr << kOtherIdsNotice;
+  return true;
+}
+
+}  // namespace
 
 samples::RunResult train(training::Accelerator& accelerator, const Pairs& pairs,
                          const samples::RunSettings& run, const TrainSettings& settings) {
@@ -16,8 +31,8 @@ samples::RunResult train(training::Accelerator& accelerator, const Pairs& pairs,
   const auto examples = std::make_shared<const Examples>(pairs, loaded.tokenizer, settings.limits);
   const auto describe = [&](const samples::Indices& trained) {
     return samples::joined("the encoder ", settings.freeze_encoder ? "frozen" : "trained", ", and ",
-                           trained.size(), " pairs whose tokens have the checksum ", std::hex,
-                           examples->checksum(trained));
+                           trained.size(), " pairs whose ", run.model.empty() ? "tokens" : "ids",
+                           " have the checksum ", std::hex, examples->checksum(trained));
   };
   const samples::Task task = {.trained = model,
                               .data = examples,
@@ -28,6 +43,7 @@ samples::RunResult train(training::Accelerator& accelerator, const Pairs& pairs,
                               .notice = examples->truncation_report,
                               .logged = {{"freeze_encoder", settings.freeze_encoder}},
                               .describe = describe,
+                              .is_older_form = is_of_sentencepiece,
                               .save = [&](const std::filesystem::path& out) { save_folder(loaded, out); }};
   return samples::fine_tune(accelerator, task, run);
 }

@@ -6,6 +6,11 @@
 
 namespace t5 {
 
+constexpr const char* kOtherIdsNotice =
+    "The ids are not those of the earlier run. Release 0.1.0, which began it, tokenised a few texts "
+    "differently, "
+    "so it is taken on trust that the data is the same.\n";
+
 struct TrainSettings {
   /// What is trained from scratch, on bytes, if the run has no model.
   Config architecture = kSmallByteLevel;

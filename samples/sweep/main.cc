@@ -46,7 +46,7 @@ uint64_t checksum(const nn::Module& model) {
 
 /// Tries the model and the data before any trial, and describes them so that no others can resume the sweep.
 /// Returns a line on truncated texts, if there are any.
-std::string inspect(const sweep::Job& job, training::Config& context) {
+std::string inspect(const sweep::Job& job, const fs::path& out, training::Config& context) {
   hub::Tokenizer tokenizer = hub::Tokenizer::byt5();
   if (!job.settings.model.empty()) {
     const t5::TextModel loaded = t5::load_folder(job.settings.model);
@@ -54,8 +54,19 @@ std::string inspect(const sweep::Job& job, training::Config& context) {
     context["checksum of the model"] = std::to_string(checksum(loaded.model));
   }
   const t5::Examples examples(job.pairs, tokenizer, job.model.limits);
-  context["checksum of the data"] =
-      std::to_string(examples.checksum(samples::hold_out(examples.size(), 0).training));
+  const std::string ids = std::to_string(examples.checksum(samples::hold_out(examples.size(), 0).training));
+  // Release 0.1.0 used the first key for all models. With SentencePiece's ids, its value may differ from
+  // ours.
+  const fs::path info = out / "sweep-info.json";
+  const bool may_be_older = !job.settings.model.empty() && fs::exists(info);
+  const std::string older =
+      may_be_older ? hub::Config(info).get<std::string>("context checksum of the data") : "";
+  if (!older.empty() && older != ids) std::cerr << t5::kOtherIdsNotice;
+  if (job.settings.model.empty() || !older.empty()) {
+    context["checksum of the data"] = older.empty() ? ids : older;
+  } else {
+    context["checksum of the data's ids"] = ids;
+  }
   context["batch size"] = job.settings.batch_size;
   context["frozen encoder"] = job.model.freeze_encoder;
   return examples.truncation_report;
@@ -132,7 +143,7 @@ int main(int argc, char** argv) {
     if (out.empty())
       throw Error("--out is required, and so is --config except under `wandb agent`; see --help");
     job.pairs = data_file.empty() ? spelled_digits() : data::read_text_pairs(data_file, columns);
-    std::string notice = inspect(job, options.context);
+    std::string notice = inspect(job, out, options.context);
     options.seed = seed;
     if (eval_every) options.context["steps between reports"] = job.settings.eval_every = *eval_every;
     if (!project.empty()) job.wandb = {.project = project};

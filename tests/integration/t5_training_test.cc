@@ -103,6 +103,33 @@ TEST(T5Training, ResumesToTheSameBits) {
   EXPECT_TRUE(throws([&] { train(settings); }, {"earlier run", "--resume"}));
 }
 
+TEST(T5Training, ResumesARunWhoseIdsCameFromSentencePiece) {
+  samples::RunSettings settings = fine_tuning("relu", "old", 1);
+  {
+    t5::TextModel loaded = t5::load_folder(settings.model);
+    training::Accelerator accelerator({.seed = 0, .device = device(), .group = dist::ProcessGroup()});
+    const samples::Task as_released = {
+        .trained = loaded.model,
+        .data = std::make_shared<t5::Examples>(kPairs, loaded.tokenizer),
+        .loader = {.collate_fn = t5::collate},
+        .loss = std::bind_front(t5::batch_loss, std::cref(loaded.model)),
+        .default_lr = 0,
+        .noun = "pairs",
+        .describe =
+            [](const samples::Indices&) {
+              return "the encoder trained, and 3 pairs whose tokens have the checksum 1f";
+            },
+        .save = [](const fs::path&) {}};
+    samples::fine_tune(accelerator, as_released, settings);
+  }
+  settings.resume = true;
+  settings.steps = 2;
+  EXPECT_TRUE(throws([&] { train(settings, {}, kPairs, /*freeze_encoder=*/true); }, {"cannot resume"}));
+  EXPECT_NE(stderr_of([&] { EXPECT_EQ(train(settings).steps, 2); }).find("Release 0.1.0"), std::string::npos);
+  // Its new save has today's checksum.
+  EXPECT_TRUE(throws([&] { train(settings, {}, {{"a", "b"}, kPairs[1], kPairs[2]}); }, {"cannot resume"}));
+}
+
 TEST(T5Training, LearnsFromOnePairOnTwoRanks) {
   on_ranks(2, [](const dist::ProcessGroup& group) {
     const samples::RunResult result =

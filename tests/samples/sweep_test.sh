@@ -44,6 +44,17 @@ runs_on_two_ranks() {
   compgen -G 'out/trial-0001/events.out.tfevents.*' || fail "trial 1 has no TensorBoard file"
 }
 
+continues_a_sweep_whose_ids_came_from_sentencepiece() {
+  echo '{method: grid, parameters: {steps: {values: [1, 2]}}}' >sweep.yaml
+  local flags=(--config sweep.yaml --model "${example%/samples/*}/tests/reference/t5/relu" --out out)
+  "$program" --device=cpu "${flags[@]}" --data one.tsv --count 1
+  expect_failure_on_cpu 'checksum of the data' "${flags[@]}"
+  sed -i -E "s/data's ids\": \"[0-9]+/data\": \"1/" out/sweep-info.json
+  "$program" --device=cpu "${flags[@]}" --data one.tsv 2>stderr
+  grep -qF 'Release 0.1.0' stderr || fail "it did not say that the ids differ"
+  [[ $(records out | grep -c '"status":"finished"') == 2 ]] || fail "expected two finished trials"
+}
+
 refuses_bad_input() {
   expect_failure_on_cpu '--config' --out out
   sed 's/  lr:/  learning_rate:/' "$example" >unknown.yaml
