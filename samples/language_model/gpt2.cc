@@ -23,23 +23,11 @@ Sizes read_gpt2_sizes(const hub::Config& file) {
           .inner_width = file.integer("n_inner", 4 * width, 1, 1 << 20)};
 }
 
-class AddLayerNorm : public nn::LayerNorm {
- public:
-  AddLayerNorm(const hub::Config& file, int64_t width)
-      : AddLayerNorm(width, file.number("layer_norm_epsilon", 1e-5, 0, 1)) {}
+using AddLayerNorm = AddNorm<nn::LayerNorm>;
 
-  Tensor add_and_normalize(Stream& stream) const {
-    if (!stream.branch.defined()) return (*this)(stream.sum);
-    const auto [output, sum] = add_layer_norm(stream.sum, stream.branch, weight.shape(), weight, bias, eps_);
-    stream = {sum};
-    return output;
-  }
-
- private:
-  AddLayerNorm(int64_t width, double eps) : LayerNorm(width, {.eps = eps}), eps_(eps) {}
-
-  double eps_;
-};
+AddLayerNorm make_layer_norm(const hub::Config& file, int64_t width) {
+  return {width, file.number("layer_norm_epsilon", 1e-5, 0, 1)};
+}
 
 class Gpt2Block : public nn::Module {
  public:
@@ -51,10 +39,10 @@ class Gpt2Block : public nn::Module {
         attention_dropout_(file.number("attn_pdrop", 0.1, 0, 1)),
         dropout_(file.number("resid_pdrop", 0.1, 0, 1)),
         activation_(samples::read_activation(file, "activation_function", "gelu_new")),
-        ln_1_(child("ln_1", AddLayerNorm(file, s.width))),
+        ln_1_(child("ln_1", make_layer_norm(file, s.width))),
         qkv_(attn_.child("c_attn", make_linear(s.width, 3 * s.width, true, dtype))),
         out_(attn_.child("c_proj", make_linear(s.width, s.width, true, dtype))),
-        ln_2_(child("ln_2", AddLayerNorm(file, s.width))),
+        ln_2_(child("ln_2", make_layer_norm(file, s.width))),
         up_(mlp_.child("c_fc", make_linear(s.width, s.inner_width, true, dtype))),
         down_(mlp_.child("c_proj", make_linear(s.inner_width, s.width, true, dtype))) {}
 
@@ -99,7 +87,7 @@ class Gpt2 : public Model {
   Gpt2(const hub::Config& file, DType dtype)
       : Model(read_gpt2_sizes(file), dtype),
         dropout_(file.number("embd_pdrop", 0.1, 0, 1)),
-        norm_(body_.child("ln_f", AddLayerNorm(file, sizes.width))) {
+        norm_(body_.child("ln_f", make_layer_norm(file, sizes.width))) {
     file.expect("add_cross_attention", false);
     for (int64_t i = 0; i < sizes.layers; ++i) blocks_.append(Gpt2Block(file, sizes, dtype, i));
     add_head(tokens_, file.get("tie_word_embeddings", true));

@@ -59,23 +59,11 @@ std::vector<float> read_frequencies(const hub::Config& file, const Sizes& sizes)
   return frequencies;
 }
 
-class AddRmsNorm : public nn::RMSNorm {
- public:
-  AddRmsNorm(const hub::Config& file, int64_t width)
-      : AddRmsNorm(width, file.number("rms_norm_eps", 1e-6, 0, 1)) {}
+using AddRmsNorm = AddNorm<nn::RMSNorm>;
 
-  Tensor add_and_normalize(Stream& stream) const {
-    if (!stream.branch.defined()) return (*this)(stream.sum);
-    const auto [output, sum] = add_rms_norm(stream.sum, stream.branch, weight.shape(), weight, eps_);
-    stream = {sum};
-    return output;
-  }
-
- private:
-  AddRmsNorm(int64_t width, double eps) : RMSNorm(width, {.eps = eps}), eps_(eps) {}
-
-  double eps_;
-};
+AddRmsNorm make_rms_norm(const hub::Config& file, int64_t width) {
+  return {width, file.number("rms_norm_eps", 1e-6, 0, 1)};
+}
 
 class LlamaBlock : public nn::Module {
  public:
@@ -86,14 +74,14 @@ class LlamaBlock : public nn::Module {
         mlp_bias_(file.get("mlp_bias", false)),
         dropout_(file.number("attention_dropout", 0, 0, 1)),
         activation_(samples::read_activation(file, "hidden_act", "silu")),
-        first_norm_(child("input_layernorm", AddRmsNorm(file, s.width))),
+        first_norm_(child("input_layernorm", make_rms_norm(file, s.width))),
         q_(attn_.child("q_proj", make_linear(s.width, s.heads * s.head_width, attention_bias_, dtype))),
         k_(attn_.child("k_proj",
                        make_linear(s.width, s.key_value_heads * s.head_width, attention_bias_, dtype))),
         v_(attn_.child("v_proj",
                        make_linear(s.width, s.key_value_heads * s.head_width, attention_bias_, dtype))),
         out_(attn_.child("o_proj", make_linear(s.heads * s.head_width, s.width, attention_bias_, dtype))),
-        second_norm_(child("post_attention_layernorm", AddRmsNorm(file, s.width))),
+        second_norm_(child("post_attention_layernorm", make_rms_norm(file, s.width))),
         gate_(mlp_.child("gate_proj", make_linear(s.width, s.inner_width, mlp_bias_, dtype))),
         up_(mlp_.child("up_proj", make_linear(s.width, s.inner_width, mlp_bias_, dtype))),
         down_(mlp_.child("down_proj", make_linear(s.inner_width, s.width, mlp_bias_, dtype))) {}
@@ -137,7 +125,7 @@ class Llama : public Model {
   Llama(const hub::Config& file, DType dtype)
       : Model(read_llama_sizes(file), dtype),
         frequencies_(read_frequencies(file, sizes)),
-        norm_(body_.child("norm", AddRmsNorm(file, sizes.width))) {
+        norm_(body_.child("norm", make_rms_norm(file, sizes.width))) {
     for (int64_t i = 0; i < sizes.layers; ++i) blocks_.append(LlamaBlock(file, sizes, dtype, i));
     add_head(tokens_, file.get("tie_word_embeddings", false));
   }

@@ -40,6 +40,29 @@ struct Stream {
   Tensor branch = {};
 };
 
+/// A `LayerNorm` or `RMSNorm` that first adds the stream's branch to its sum.
+template <class Norm>
+class AddNorm : public Norm {
+ public:
+  AddNorm(int64_t width, double eps) : Norm(width, {.eps = eps}), eps_(eps) {}
+
+  Tensor add_and_normalize(Stream& stream) const {
+    if (!stream.branch.defined()) return (*this)(stream.sum);
+    const Tensor& gain = this->weight;
+    lockstep::AddNormResult result;
+    if constexpr (std::is_same_v<Norm, nn::RMSNorm>) {
+      result = add_rms_norm(stream.sum, stream.branch, gain.shape(), gain, eps_);
+    } else {
+      result = add_layer_norm(stream.sum, stream.branch, gain.shape(), gain, this->bias, eps_);
+    }
+    stream = {result.sum};
+    return result.output;
+  }
+
+ private:
+  double eps_;
+};
+
 class Model : public nn::Module {
  public:
   /// The mean cross-entropy over the labels that are not `kIgnored`. Both are [batch, tokens], and padded at
