@@ -33,7 +33,7 @@ fs::path tokenizer_folder(const std::string& name, const std::string& changes = 
 
 TEST(Tokenizer, EachPipelineEncodesAndDecodesAsTransformersDoes) {
   const std::vector<json> lines = tokenizer_references();
-  ASSERT_EQ(lines.size(), 15U);
+  ASSERT_EQ(lines.size(), 16U);
   for (size_t v = 1; v < lines.size(); ++v) {
     const hub::Tokenizer tokenizer(tokenizer_folder(lines[v]["name"]));
     for (size_t i = 0; i < lines[0]["texts"].size(); ++i) {

@@ -16,6 +16,7 @@ import transformers as tf
 from generate_t5 import CORPUS
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from timm.models import resnet
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
@@ -107,6 +108,9 @@ def pipelines():
             plain,
         ),
     }
+    spiece = ModelProto.FromString((OUT.with_name("t5") / "relu/spiece.model").read_bytes())
+    table = n.Precompiled(spiece.normalizer_spec.precompiled_charsmap)
+    found["precompiled"] = ("unigram", {}, metaspace | {"normalizer": table}, plain)
     for behavior in BEHAVIORS:
         stages = [pre.Split("-", behavior), pre.Punctuation(behavior), pre.Digits(), pre.Metaspace()]
         found[behavior] = ("fallback", {}, {"pre_tokenizer": pre.Sequence(stages)}, plain)
