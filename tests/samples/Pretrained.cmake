@@ -9,7 +9,8 @@ if(model_tests)
     endif()
   endforeach()
   foreach(objects IN LISTS model_objects)
-    target_compile_options(${objects} PRIVATE ${sanitizers})
+    # Optimised with sanitizers, g++ warns falsely within std::regex.
+    target_compile_options(${objects} PRIVATE ${sanitizers} $<$<BOOL:${LOCKSTEP_SANITIZE}>:-O0>)
   endforeach()
 endif()
 
