@@ -33,7 +33,8 @@ class Bpe {
           merge.is_string() ? both.substr(0, both.find(' ')) : merge.at(0).get<std::string>();
       const std::string right =
           merge.is_string() ? both.substr(both.find(' ') + 1) : merge.at(1).get<std::string>();
-      merges_[pair_of(id_of(left), id_of(right))] = {rank++, id_of(left + right)};
+      const int64_t pair = pair_of(id_of(left), id_of(right));
+      merges_[pair] = {rank++, id_of(left + right)};
     }
   }
 
