@@ -16,7 +16,8 @@ namespace lockstep::hub {
 struct EncodeOptions {
   /// Those that the tokenizer puts around a text, such as <s> or </s>.
   bool add_special_tokens = true;
-  /// Cuts the text's end to leave so many ids, those around it included. What is cut off is never tokenised.
+  /// Cuts the text's end to leave so many ids, those around it included. Tokenising stops with
+  /// the word that reaches the limit, though the rest is still checked and may be normalised.
   std::optional<int64_t> max_length = {};
 };
 
