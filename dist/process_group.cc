@@ -23,7 +23,7 @@ struct Proposal {
 /// Agrees on the call that `prepare` checks and describes. If that throws, the other ranks learn of it
 /// instead of waiting: all get a `MismatchError`, or the error itself if all had the same.
 template <class Prepare>
-std::vector<std::string> propose(Group& group, const char* op, const Prepare& prepare) {
+Answers propose(Group& group, const char* op, const Prepare& prepare) {
   Proposal proposal;
   try {
     proposal = prepare();
@@ -31,7 +31,7 @@ std::vector<std::string> propose(Group& group, const char* op, const Prepare& pr
     group.agree(concat(op, ", which it could not start (", error.what(), ")"));
     throw;
   }
-  return group.agree(proposal.action, proposal.payload, proposal.timeout);
+  return group.agree(proposal.action, proposal.payload, {}, proposal.timeout);
 }
 
 /// Runs what the ranks have agreed on. The others are waiting by now, so a failure has to break the group.
@@ -146,15 +146,14 @@ void ProcessGroup::broadcast(const Tensor& tensor, int src) const {
 std::vector<Tensor> ProcessGroup::all_gather(const Tensor& tensor) const {
   constexpr const char* kOp = "all_gather";
   Tensor wire;
-  const std::vector<std::string> payloads = propose(*impl_, kOp, [&] {
+  const Answers lengths = propose(*impl_, kOp, [&] {
     check_input(*impl_, kOp, tensor);
     wire = for_wire(tensor).detach();
     if (wire.dim() == 0) wire = wire.view({1});
     return Proposal{concat(kOp, " of ", describe(tensor, true)), std::to_string(wire.size(0))};
   });
   std::vector<int64_t> rows;
-  rows.reserve(payloads.size());
-  for (const std::string& payload : payloads) rows.push_back(std::stoll(payload));
+  for (const Answer& answer : lengths) rows.insert(rows.end(), answer.count, std::stoll(answer.payload));
 
   // Transports need equal parts, so each is padded to the longest.
   const int64_t longest = std::ranges::max(rows);
@@ -204,13 +203,21 @@ Tensor ProcessGroup::reduce_scatter(const Tensor& tensor, ReduceOp op) const {
 
 std::string ProcessGroup::broadcast_bytes(const std::string& bytes, int src) const {
   constexpr const char* kOp = "broadcast_bytes";
-  const std::vector<std::string> sizes = propose(*impl_, kOp, [&] {
+  // A short text travels with the agreement, so that a job on GPUs does not have to connect Gloo for it.
+  constexpr size_t kLongestInline = 64 << 10;
+  constexpr char kInline = '=';
+  const Answers offers = propose(*impl_, kOp, [&] {
     check_source(*impl_, kOp, src);
-    return Proposal{concat(kOp, "(src=", src, ")"), std::to_string(bytes.size())};
+    Proposal proposal{concat(kOp, "(src=", src, ")")};
+    if (rank() == src)
+      proposal.payload = bytes.size() <= kLongestInline ? kInline + bytes : std::to_string(bytes.size());
+    return proposal;
   });
+  const std::string& offer = payload_of(offers, src);
+  if (offer.starts_with(kInline)) return offer.substr(1);
   std::string result;
   carry_out(*impl_, [&] {
-    const int64_t size = std::stoll(sizes[src]);
+    const int64_t size = std::stoll(offer);
     result = rank() == src ? bytes : std::string(size, '\0');
     impl_->start_broadcast(borrow(result.data(), {size}, DType::U8, Device::cpu()), src);
   });

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 #include <lockstep/core/creation.h>
 #include <lockstep/core/ops/loading.h>
@@ -32,6 +31,23 @@ std::string describe(const ReduceLROnPlateauOptions& options) {
   return text;
 }
 
+/// Over some ranks.
+struct MeanMetric {
+  double mean;
+  double given;  ///< how many of them gave a metric
+};
+
+/// A running mean, so that equal metrics give exactly that value.
+std::string merge_means(const std::string& lower, const std::string& higher) {
+  const auto a = detail::from_payload<MeanMetric>(lower);
+  const auto b = detail::from_payload<MeanMetric>(higher);
+  if (a.given == 0 || b.given == 0) return a.given == 0 ? higher : lower;
+  const double given = a.given + b.given;
+  const double mean =
+      std::isfinite(a.mean) ? a.mean + (b.mean - a.mean) / (given / b.given) : a.mean + b.mean;
+  return detail::to_payload(MeanMetric{mean, given});
+}
+
 }  // namespace
 
 ReduceLROnPlateau::ReduceLROnPlateau(Optimizer& optimizer, const ReduceLROnPlateauOptions& options)
@@ -55,24 +71,15 @@ ReduceLROnPlateau::ReduceLROnPlateau(Optimizer& optimizer, const ReduceLROnPlate
 
 double ReduceLROnPlateau::agree_on(std::optional<double> metric) const {
   detail::Reducer* reducer = detail::reducer_of(kName, detail::impl_of(*optimizer_).leaves());
-  std::vector<std::string> payloads(1);
-  if (metric) payloads[0].assign(reinterpret_cast<const char*>(&*metric), sizeof(double));
+  MeanMetric all = {metric.value_or(0), metric ? 1.0 : 0.0};
   if (reducer != nullptr) {
-    payloads =
-        reducer->agree(detail::concat(kName, "::step (best ", exactly(best_), ", bad epochs ", bad_epochs_,
-                                      ", cooldown left ", cooldown_left_, ", ", describe(options_), ")"),
-                       payloads[0]);
+    const std::string action =
+        detail::concat(kName, "::step (best ", exactly(best_), ", bad epochs ", bad_epochs_,
+                       ", cooldown left ", cooldown_left_, ", ", describe(options_), ")");
+    all = detail::from_payload<MeanMetric>(
+        reducer->agree(action, detail::to_payload(all), merge_means).front().payload);
   }
-  // A running mean, so that equal metrics give exactly that value.
-  double mean = 0;
-  int given = 0;
-  for (const std::string& payload : payloads) {
-    double value = 0;
-    if (payload.size() != sizeof value) continue;
-    std::memcpy(&value, payload.data(), sizeof value);
-    ++given;
-    mean = std::isfinite(mean) ? mean + (value - mean) / given : mean + value;
-  }
+  const auto [mean, given] = all;
   if (given == 0 && reducer != nullptr) fail(kName, ": no rank passed a metric to step(); at least one must");
   if (given == 0) {
     fail(kName, ": step() needs a metric; only under DataParallel can a rank pass none and use the others'");

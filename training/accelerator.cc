@@ -56,7 +56,11 @@ std::optional<uint64_t> agree_on(const AcceleratorOptions& options, const dist::
   if (scaler.enabled)
     action +=
         concat(", init_scale ", exactly(scaler.init_scale), ", growth_interval ", scaler.growth_interval);
-  const std::string seed = group.impl().agree(action, options.seed ? std::to_string(*options.seed) : "")[0];
+  const Merge keep_lower = [](const std::string& lower, const std::string& /*higher*/) { return lower; };
+  const std::string seed = group.impl()
+                               .agree(action, options.seed ? std::to_string(*options.seed) : "", keep_lower)
+                               .front()
+                               .payload;
   return seed.empty() ? std::optional<uint64_t>() : std::stoull(seed);
 }
 
@@ -105,10 +109,14 @@ class AcceleratorImpl {
   /// Collective: refuses a step that would train on nothing, or on the wrong samples.
   void check_step() const {
     if (!reducer) return AccumulationWindow::check_differentiated(window.losses());
-    std::vector<std::string> all =
-        reducer->agree("the accelerator's step", window.losses() + positions.describe(prepared));
-    AccumulationWindow::check_differentiated(std::ranges::max(all).front());
-    for (std::string& text : all) text.erase(0, 1);
+    // A payload is one character for the losses, of which the highest counts, and then the positions.
+    const Merge merge = [](const std::string& a, const std::string& b) {
+      return a.compare(1, a.npos, b, 1) == 0 ? std::optional(std::max(a, b)) : std::nullopt;
+    };
+    Answers all =
+        reducer->agree("the accelerator's step", window.losses() + positions.describe(prepared), merge);
+    AccumulationWindow::check_differentiated(std::ranges::max(all, {}, &Answer::payload).payload.front());
+    for (Answer& answer : all) answer.payload.erase(0, 1);
     LoaderPositions::compare(all);
   }
 
@@ -378,8 +386,12 @@ void Accelerator::wait_for_everyone(std::optional<dist::Seconds> timeout) const 
 bool Accelerator::should_stop() const {
   kernels::refuse_in_capture("should_stop");
   if (!impl_->signals) fail("should_stop: signals are not being caught; set the option catch_signals");
-  const auto answers = group().impl().agree("should_stop", impl_->signals->received() ? "stop" : "");
-  return !std::ranges::all_of(answers, &std::string::empty);
+  const Merge any = [](const std::string& a, const std::string& b) { return std::max(a, b); };
+  return !group()
+              .impl()
+              .agree("should_stop", impl_->signals->received() ? "stop" : "", any)
+              .front()
+              .payload.empty();
 }
 
 void Accelerator::log(const std::map<std::string, TensorOrScalar>& values, std::optional<int64_t> step) {

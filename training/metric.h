@@ -33,7 +33,7 @@ class Metric {
 
  private:
   void accumulate(const TensorOrScalar& sum, const TensorOrScalar& count);
-  Tensor gather() const;
+  Tensor gather(bool summed) const;
 
   dist::ProcessGroup group_;
   Tensor sum_;

@@ -8,6 +8,7 @@
 
 #include <span>
 
+#include <lockstep/core/autograd/answer.h>
 #include <lockstep/core/tensor.h>
 #include <lockstep/kernels/runtime/capture.h>
 
@@ -50,8 +51,8 @@ class Reducer {
   virtual bool reduce(const Use& use) = 0;
   /// Collective, after `reduce`: sums a small tensor over the ranks, in place and without a host wait.
   virtual void share(const Tensor& values) = 0;
-  /// Collective: every rank's payload, once all have called this with the same action.
-  virtual std::vector<std::string> agree(const std::string& action, const std::string& payload) = 0;
+  /// Collective: the ranks' payloads, once all have called this with the same action.
+  virtual Answers agree(const std::string& action, const std::string& payload, const Merge& merge) = 0;
 };
 
 /// Goes before anything collective.

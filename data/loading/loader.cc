@@ -15,6 +15,7 @@
 #include <lockstep/data/loader.h>
 #include <lockstep/data/loading/loader.h>
 #include <lockstep/data/loading/prefetcher.h>
+#include <lockstep/dist/transport/group.h>
 #include <lockstep/kernels/runtime/capture.h>
 
 namespace lockstep::detail {
@@ -34,15 +35,16 @@ void check_has_batches(const DataOrder& order) {
 void check_ranks_agree(const dist::ProcessGroup& group, const DataOrder& order, DataPosition position) {
   constexpr std::array kNames{"data set size", "batch_size", "shuffle", "drop_last",
                               "seed",          "epoch",      "position"};
-  const std::vector<int64_t> own{
+  using Settings = std::array<int64_t, kNames.size()>;
+  const Settings own{
       order.size,     order.batch_size, order.shuffle, order.drop_last, static_cast<int64_t>(order.seed),
       position.epoch, position.taken};
-  const std::vector<Tensor> all = group.all_gather(tensor(own));
-  const std::vector<int64_t> first = all[0].to_vector<int64_t>();
-  for (size_t rank = 1; rank < all.size(); ++rank) {
-    const std::vector<int64_t> other = all[rank].to_vector<int64_t>();
+  const Answers all = group.impl().agree("DataLoader::shard", to_payload(own));
+  const auto first = from_payload<Settings>(all.front().payload);
+  for (const auto& [rank, count, payload] : all) {
+    const auto other = from_payload<Settings>(payload);
     for (size_t k = 0; k < kNames.size(); ++k) {
-      if (other.at(k) == first.at(k)) continue;
+      if (other[k] == first[k]) continue;
       fail(
           "DataLoader: the ", kNames[k], " is ", first[k], " on rank 0 but ", other[k], " on rank ", rank,
           ", so samples would be repeated or lost; build the same loader on every rank, or turn off sharded");

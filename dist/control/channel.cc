@@ -1,9 +1,12 @@
 #include <algorithm>
+#include <ranges>
+#include <utility>
 
 #include <sys/eventfd.h>
 
 #include <lockstep/dist/control/channel.h>
 #include <lockstep/dist/control/signal_block.h>
+#include <lockstep/dist/control/topology.h>
 #include <lockstep/kernels/runtime/fail.h>
 
 namespace lockstep::detail {
@@ -20,8 +23,9 @@ constexpr dist::Seconds kLongestReleaseWait{30};
 
 }  // namespace
 
-Channel::Channel(Job job) : job_(std::move(job)), peers_(job_.world_size) {
+Channel::Channel(Job job) : job_(std::move(job)), children_(children_of(job_.rank, job_.world_size)) {
   if (job_.world_size == 1) return;
+  for (const int peer : peers_of(job_.rank, job_.world_size)) peers_[peer];
   wakeup_ = FileDescriptor(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
   if (!wakeup_) fail("cannot make an event descriptor: ", last_system_error());
   const SignalBlock block;
@@ -29,7 +33,7 @@ Channel::Channel(Job job) : job_(std::move(job)), peers_(job_.world_size) {
     try {
       serve();
     } catch (const std::exception& error) {
-      break_group(concat("rank ", job_.rank, " lost its control channel: ", error.what()), job_.rank);
+      break_group({concat("rank ", job_.rank, " lost its control channel: ", error.what()), job_.rank});
     }
   });
 }
@@ -38,60 +42,192 @@ Channel::~Channel() {
   if (!thread_.joinable()) return;
   {
     Lock lock(mutex_);
-    wait_until(changed_, lock, after(kAnswerTime),
-               [&] { return ranks_where([](const Peer& peer) { return !peer.link.is_flushed(); }).empty(); });
+    wait_until(changed_, lock, after(kAnswerTime), [&] {
+      return peers_where([](int /*rank*/, const Peer& peer) { return !peer.link.is_flushed(); }).empty();
+    });
     closing_ = true;
   }
   wake();
   thread_.join();
 }
 
-void Channel::attach(int rank, Link link) {
+void Channel::attach(int peer, Link link) {
   const Lock lock(mutex_);
-  if (host_.empty()) host_ = local_endpoint(link.socket()).host;
-  Peer& peer = peers_[rank];
-  peer.link = std::move(link);
-  if (broken_) peer.link.send({Kind::Failure, {cause_}});
+  peers_.at(peer).link = std::move(link);
+  if (broken_) send(peer, {Kind::Failure, {failure_.cause, std::to_string(failure_.culprit)}});
   wake();
 }
 
-std::string Channel::host() const {
+ControlTraffic Channel::traffic() const {
   const Lock lock(mutex_);
-  return host_;
+  return traffic_;
 }
 
-std::vector<Channel::Call> Channel::exchange(const Call& call, dist::Seconds timeout) {
-  const Deadline deadline = after(timeout);
+// Messages.
+
+void Channel::serve() {
+  std::vector<pollfd> interests;
   Lock lock(mutex_);
-  ++calls_;
+  while (!closing_) {
+    interests.clear();
+    for (const auto& [rank, peer] : peers_) interests.push_back(peer.link.interest());
+    interests.push_back({wakeup_.get(), POLLIN, 0});
+    const Deadline deadline = broken_ ? Deadline::max() : after(Clock::kTick);
+    lock.unlock();
+    changed_.notify_all();
+    wait_for_events(interests, deadline);
+    lock.lock();
+
+    auto interest = interests.begin();
+    for (const auto& [rank, peer] : peers_) {
+      if (interest++->revents != 0) read_from(rank);
+    }
+    if (eventfd_t wakeups = 0; interest->revents != 0) eventfd_read(wakeup_.get(), &wakeups);
+    if (Clock::now() >= grace_ends_) break_if_a_peer_died();
+    if (progress_table_.size() > 0) report_progress();
+    if (supervise_) supervise_(broken_);
+  }
+}
+
+void Channel::wake() const { eventfd_write(wakeup_.get(), 1); }
+
+void Channel::read_from(int rank) {
+  Peer& peer = peers_.at(rank);
+  peer.link.flush();
+  while (std::optional<Message> message = peer.link.receive()) handle(rank, std::move(*message));
+  if (peer.link.is_open() || peer.left_after || first_dead_) return;
+  first_dead_ = rank;
+  grace_ends_ = after(kGraceAfterDeath);
+}
+
+void Channel::handle(int rank, Message message) {
+  ++traffic_.messages;
+  traffic_.bytes += static_cast<int64_t>(message.size());
+  Peer& peer = peers_.at(rank);
+  switch (message.kind) {
+    case Kind::Calls:
+      peer.calls = decode(std::move(message), rank);
+      pass_up();
+      break;
+    case Kind::Outcome:
+      pass_down(std::move(message));
+      break;
+    case Kind::Note:
+      peer.note = message.text(0);
+      break;
+    case Kind::Progress:
+      progress_table_.add(message);
+      break;
+    case Kind::Failure:
+      break_group_locked({message.text(0), static_cast<int>(message.number(1))});
+      break;
+    case Kind::Goodbye:
+      peer.left_after = message.number(0);
+      peer.awaited_count = message.number(1);
+      check_departed_ranks();
+      break;
+    case Kind::Release:
+      peer.released_us = true;
+      break;
+    default:  // only the rendezvous sends the others
+      break;
+  }
+}
+
+void Channel::send(int rank, const Message& message) {
+  ++traffic_.messages;
+  traffic_.bytes += static_cast<int64_t>(message.size());
+  Link& link = peers_.at(rank).link;
+  link.send(message);
+  if (!link.is_flushed()) wake();
+}
+
+void Channel::send_to_peers(const Message& message) {
+  for (const auto& [rank, peer] : peers_) send(rank, message);
+}
+
+std::vector<int> Channel::peers_where(const PeerTest& holds) const {
+  std::vector<int> ranks;
+  for (const auto& [rank, peer] : peers_) {
+    if (holds(rank, peer)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+// Agreements.
+
+void Channel::begin_agreement(const std::string& action) {
+  ++progress_.calls;
+  ++progress_.agreements;
   check_departed_ranks();
-  if (broken_) throw_failure(call.action);
-  send_to_all({Kind::Call, {call.action, call.payload}});
+  if (broken_) throw_failure(action);
+}
 
-  std::vector<int> late;
-  wait_until(changed_, lock, deadline, [&] {
-    late = ranks_where([](const Peer& peer) { return peer.calls.empty(); });
-    if (std::ranges::any_of(late, [&](int rank) { return !peers_[rank].link.is_open(); }))
-      break_if_a_rank_died();
-    return late.empty() || broken_;
+Calls Channel::exchange(const std::string& action, const std::string& payload, dist::Seconds timeout,
+                        const Merge& merge) {
+  Lock lock(mutex_);
+  begin_agreement(action);
+  own_call_ = {{action, {.rank = job_.rank, .payload = payload}}};
+  if (job_.world_size == 1) return std::exchange(own_call_, {});
+  merge_ = merge;
+  pass_up();
+  await(lock, action, timeout, [&](int rank, const Peer& peer) {
+    if (!outcome_.empty()) return false;
+    const bool is_child = std::ranges::binary_search(children_, rank);
+    return is_child ? !own_call_.empty() && peer.calls.empty() : rank == parent_of(job_.rank);
   });
-  if (!late.empty()) {
-    find_culprit(lock, late, timeout);
-    throw_failure(call.action);
-  }
+  return std::exchange(outcome_, {});
+}
 
-  std::vector<Call> calls;
-  peers_[job_.rank].calls.push_back(call);
-  for (Peer& peer : peers_) {
-    calls.push_back(std::move(peer.calls.front()));
-    peer.calls.pop_front();
+void Channel::pass_up() {
+  const auto is_missing = [&](int child) { return peers_.at(child).calls.empty(); };
+  if (broken_ || own_call_.empty() || std::ranges::any_of(children_, is_missing)) return;
+  try {
+    Calls calls = own_call_;
+    for (const int child : children_) append(calls, peers_.at(child).calls, merge_);
+    job_.rank == 0 ? pass_down(encode(Kind::Outcome, calls))
+                   : send(parent_of(job_.rank), encode(Kind::Calls, calls));
+  } catch (const std::exception& error) {
+    return break_group_locked({concat("rank ", job_.rank, " cannot pass a call on: ", error.what())});
   }
-  return calls;
+  own_call_.clear();
+  for (const int child : children_) peers_.at(child).calls.clear();
+}
+
+void Channel::pass_down(Message outcome) {
+  for (const int child : children_ | std::views::reverse) send(child, outcome);
+  outcome_ = decode(std::move(outcome), 0);
+}
+
+std::map<int, std::string> Channel::exchange_with_peers(const std::string& action,
+                                                        const std::map<int, std::string>& notes) {
+  Lock lock(mutex_);
+  begin_agreement(action);
+  for (const auto& [rank, note] : notes) send(rank, {Kind::Note, {note}});
+  await(lock, action, job_.timeout, [](int /*rank*/, const Peer& peer) { return !peer.note; });
+  std::map<int, std::string> received;
+  for (auto& [rank, peer] : peers_) received[rank] = std::exchange(peer.note, {}).value_or("");
+  return received;
+}
+
+void Channel::await(Lock& lock, const std::string& action, dist::Seconds timeout,
+                    const PeerTest& is_awaited) {
+  std::vector<int> awaited;
+  wait_until(changed_, lock, after(timeout), [&] {
+    awaited = peers_where(is_awaited);
+    if (std::ranges::any_of(awaited, [&](int rank) { return !peers_.at(rank).link.is_open(); }))
+      break_if_a_peer_died();
+    return awaited.empty() || broken_;
+  });
+  // A rank 0 that could not pass its call on awaits nobody.
+  if (awaited.empty() && own_call_.empty()) return;
+  find_culprit(lock, timeout);
+  throw_failure(action);
 }
 
 void Channel::count_call() {
   const Lock lock(mutex_);
-  ++calls_;
+  ++progress_.calls;
   check_departed_ranks();
 }
 
@@ -101,20 +237,58 @@ void Channel::count_transfer() {
   check_departed_ranks();
 }
 
+// Leaving.
+
+void Channel::say_goodbye() {
+  const Lock lock(mutex_);
+  if (!broken_) send_to_peers({Kind::Goodbye, {std::to_string(progress_.calls), std::to_string(transfers_)}});
+}
+
+void Channel::await_release() {
+  Lock lock(mutex_);
+  const auto holds_us = [](int /*rank*/, const Peer& peer) {
+    return peer.link.is_open() && !peer.released_us;
+  };
+  wait_until(changed_, lock, after(std::min(job_.timeout, kLongestReleaseWait)),
+             [&] { return broken_ || peers_where(holds_us).empty(); });
+}
+
+void Channel::check_departed_ranks() {
+  const std::vector<int> early = peers_where(
+      [&](int /*rank*/, const Peer& peer) { return peer.left_after && *peer.left_after < progress_.calls; });
+  if (!early.empty()) {
+    break_group_locked(
+        {concat(name_ranks(early), " left the group while others still had collective calls to make"),
+         early.front()});
+  }
+  for (auto& [rank, peer] : peers_) {
+    if (!peer.awaited_count || transfers_ < *peer.awaited_count) continue;
+    peer.awaited_count.reset();
+    send(rank, {Kind::Release});
+  }
+}
+
+// Failures.
+
+Failure Channel::failure() const {
+  const Lock lock(mutex_);
+  return failure_;
+}
+
 void Channel::check(const std::string& during) const {
   if (!broken_) return;
   const Lock lock(mutex_);
   throw_failure(during);
 }
 
-void Channel::break_group(const std::string& cause, int culprit) {
+void Channel::break_group(const Failure& failure) {
   const Lock lock(mutex_);
-  break_group_locked(cause, culprit);
+  break_group_locked(failure);
 }
 
 void Channel::investigate(const std::string& during) {
   Lock lock(mutex_);
-  find_culprit(lock, {}, job_.timeout);
+  find_culprit(lock, job_.timeout);
   throw_failure(during);
 }
 
@@ -124,169 +298,50 @@ void Channel::supervise_with(std::function<void(bool is_broken)> handler) {
   if (supervise_) supervise_(broken_);
 }
 
-void Channel::say_goodbye() {
-  const Lock lock(mutex_);
-  if (!broken_) send_to_all({Kind::Goodbye, {std::to_string(calls_), std::to_string(transfers_)}});
-}
-
-void Channel::await_release() {
-  Lock lock(mutex_);
-  wait_until(changed_, lock, after(std::min(job_.timeout, kLongestReleaseWait)), [&] {
-    return broken_ ||
-           ranks_where([](const Peer& peer) { return peer.link.is_open() && !peer.released_us; }).empty();
-  });
-}
-
-void Channel::serve() {
-  std::vector<pollfd> interests(peers_.size());
-  Lock lock(mutex_);
-  while (!closing_) {
-    for (size_t rank = 0; rank < peers_.size(); ++rank) interests[rank] = peers_[rank].link.interest();
-    interests[job_.rank] = {wakeup_.get(), POLLIN, 0};
-    const Deadline deadline = broken_ ? Deadline::max() : after(Clock::kTick);
-    lock.unlock();
-    changed_.notify_all();
-    wait_for_events(interests, deadline);
-    lock.lock();
-
-    for (int rank = 0; rank < job_.world_size; ++rank) {
-      if (interests[rank].revents == 0) continue;
-      eventfd_t wakeups = 0;
-      if (rank == job_.rank) {
-        eventfd_read(wakeup_.get(), &wakeups);
-      } else {
-        read_from(rank);
-      }
-    }
-    if (Clock::now() >= grace_ends_) break_if_a_rank_died();
-    if (supervise_) supervise_(broken_);
-  }
-}
-
-void Channel::wake() const { eventfd_write(wakeup_.get(), 1); }
-
-void Channel::read_from(int rank) {
-  Peer& peer = peers_[rank];
-  peer.link.flush();
-  while (std::optional<Message> message = peer.link.receive()) handle(rank, std::move(*message));
-  if (peer.link.is_open() || peer.left || first_dead_) return;
-  first_dead_ = rank;
-  grace_ends_ = after(kGraceAfterDeath);
-}
-
-void Channel::handle(int rank, Message message) {
-  Peer& peer = peers_[rank];
-  switch (message.kind) {
-    case Kind::Call:
-      message.fields.resize(2);
-      peer.calls.push_back({std::move(message.fields[0]), std::move(message.fields[1])});
-      break;
-    case Kind::Probe:
-      send(peer, {Kind::Progress, {std::to_string(calls_)}});
-      break;
-    case Kind::Progress:
-      peer.progress = message.number(0);
-      break;
-    case Kind::Failure:
-      break_group_locked(message.text(0), static_cast<int>(message.number(1)));
-      break;
-    case Kind::Goodbye:
-      peer.left = true;
-      peer.progress = message.number(0);
-      peer.awaited_count = message.number(1);
-      check_departed_ranks();
-      break;
-    case Kind::Release:
-      peer.released_us = true;
-      break;
-    default:  // left over from the rendezvous
-      break;
-  }
-}
-
-void Channel::send(Peer& peer, const Message& message) {
-  peer.link.send(message);
-  if (!peer.link.is_flushed()) wake();
-}
-
-void Channel::send_to_all(const Message& message) {
-  for (Peer& peer : peers_) send(peer, message);
-}
-
-std::vector<int> Channel::ranks_where(const std::function<bool(const Peer&)>& holds) const {
-  std::vector<int> ranks;
-  for (int rank = 0; rank < job_.world_size; ++rank) {
-    if (rank != job_.rank && holds(peers_[rank])) ranks.push_back(rank);
-  }
-  return ranks;
-}
-
-void Channel::check_departed_ranks() {
-  const std::vector<int> early =
-      ranks_where([&](const Peer& peer) { return peer.left && peer.progress < calls_; });
-  if (!early.empty()) {
-    break_group_locked(
-        concat(name_ranks(early), " left the group while others still had collective calls to make"),
-        early.front());
-  }
-  for (Peer& peer : peers_) {
-    if (!peer.awaited_count || transfers_ < *peer.awaited_count) continue;
-    peer.awaited_count.reset();
-    send(peer, {Kind::Release});
-  }
-}
-
-void Channel::break_if_a_rank_died() {
+void Channel::break_if_a_peer_died() {
   if (!first_dead_) return;
-  break_group_locked(concat("rank ", *first_dead_, " died: it was killed, crashed or lost its connection"),
-                     *first_dead_);
+  break_group_locked(
+      {concat("rank ", *first_dead_, " died: it was killed, crashed or lost its connection"), *first_dead_});
 }
 
-void Channel::break_group_locked(const std::string& cause, int culprit) {
+void Channel::break_group_locked(const Failure& failure) {
   if (broken_) return;
-  cause_ = cause;
-  send_to_all({Kind::Failure, {cause, std::to_string(culprit)}});
-  if (!job_.launcher_mailbox.empty() && culprit >= 0)
-    post_to_mailbox(job_.launcher_mailbox, std::to_string(culprit));
+  failure_ = failure;
+  send_to_peers({Kind::Failure, {failure.cause, std::to_string(failure.culprit)}});
+  if (!job_.launcher_mailbox.empty() && failure.culprit >= 0)
+    post_to_mailbox(job_.launcher_mailbox, std::to_string(failure.culprit));
   broken_ = true;
   if (supervise_) supervise_(true);
   changed_.notify_all();
 }
 
-void Channel::find_culprit(Lock& lock, const std::vector<int>& late, dist::Seconds timeout) {
-  if (broken_) return;
-  send_to_all({Kind::Probe});
-  std::vector<int> silent;
-  wait_until(changed_, lock, after(kAnswerTime), [&] {
-    silent = ranks_where([](const Peer& peer) { return peer.link.is_open() && !peer.progress; });
-    break_if_a_rank_died();
-    return silent.empty() || broken_;
-  });
+void Channel::report_progress() {
+  break_if_a_peer_died();
+  progress_table_.add(job_.rank, progress_);
+  // A rank that has left cannot answer. If it left too early, its peers say so themselves.
+  for (const auto& [rank, peer] : peers_) {
+    if (peer.left_after) progress_table_.add(rank, {.calls = INT64_MAX});
+  }
+  // At most once per tick, or each rank's row would cross each link in a message of its own.
+  if (broken_ || !progress_table_.has_news() || Clock::now() < next_news_) return;
+  send_to_peers(progress_table_.take_news());
+  next_news_ = after(Clock::kTick);
+}
 
-  const std::string waited = concat("the timeout of ", timeout.count(), " s");
-  if (!silent.empty()) {
-    return break_group_locked(concat(name_ranks(silent), " stalled: no answer within ", waited,
-                                     ", as from a stopped process or an unreachable machine"),
-                              silent.front());
+void Channel::find_culprit(Lock& lock, dist::Seconds timeout) {
+  report_progress();
+  // For as long as rows keep coming, which takes longer in a larger job.
+  for (size_t known = 0; known < progress_table_.size() && !broken_;) {
+    known = progress_table_.size();
+    if (std::cmp_equal(known, job_.world_size)) break;
+    wait_until(changed_, lock, after(kAnswerTime), [&] { return progress_table_.size() > known || broken_; });
   }
-  // A rank that is late for this call may itself be waiting for one that is further behind.
-  int64_t fewest = calls_;
-  for (const Peer& peer : peers_) fewest = std::min(fewest, peer.progress.value_or(calls_));
-  const std::vector<int> behind =
-      fewest == calls_ ? late : ranks_where([&](const Peer& peer) { return peer.progress == fewest; });
-  if (!behind.empty()) {
-    return break_group_locked(
-        concat(name_ranks(behind), " stalled: alive, but busy elsewhere for longer than ", waited,
-               "; if that is expected, raise LOCKSTEP_TIMEOUT or wait in a barrier with a longer one"),
-        behind.front());
-  }
-  break_group_locked(concat("a transfer failed or took longer than ", waited,
-                            ", though every rank is alive and has started it; check the network"),
-                     -1);
+  if (!broken_) break_group_locked(progress_table_.explain(job_.rank, job_.world_size, timeout));
 }
 
 void Channel::throw_failure(const std::string& during) const {
-  if (error_.empty()) error_ = during.empty() ? cause_ : concat(cause_, " (noticed during ", during, ")");
+  if (error_.empty())
+    error_ = during.empty() ? failure_.cause : concat(failure_.cause, " (noticed during ", during, ")");
   throw dist::CommunicationError(error_);
 }
 

@@ -204,9 +204,16 @@ void check_timeout(const char* op, dist::Seconds timeout) {
 }
 
 std::string name_ranks(const std::vector<int>& ranks) {
+  constexpr size_t kShortestRange = 5;
+  std::vector<std::string> parts;
+  for (size_t begin = 0, end = 0; begin < ranks.size(); begin = end) {
+    for (end = begin + 1; end < ranks.size() && ranks[end] == ranks[end - 1] + 1;) ++end;
+    if (end - begin < kShortestRange) end = begin + 1;
+    parts.push_back(end == begin + 1 ? concat(ranks[begin]) : concat(ranks[begin], " to ", ranks[end - 1]));
+  }
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";
-  for (size_t i = 0; i < ranks.size(); ++i)
-    text += concat(i == 0 ? "" : i + 1 == ranks.size() ? " and " : ", ", ranks[i]);
+  for (size_t i = 0; i < parts.size(); ++i)
+    text += (i == 0 ? "" : i + 1 == parts.size() ? " and " : ", ") + parts[i];
   return text;
 }
 

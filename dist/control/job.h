@@ -22,7 +22,7 @@ Job describe_job(const dist::ProcessGroupOptions& options);
 
 void check_timeout(const char* op, dist::Seconds timeout);
 
-/// "rank 1", "ranks 1 and 2" or "ranks 1, 2 and 5".
+/// "rank 1", "ranks 1, 2 and 5" or "ranks 0 to 6 and 8 to 255". The ranks are in ascending order.
 std::string name_ranks(const std::vector<int>& ranks);
 
 }  // namespace lockstep::detail

@@ -42,14 +42,19 @@ int64_t Message::number(size_t field) const {
   return value;
 }
 
+size_t Message::size() const {
+  size_t bytes = kHeader;
+  for (const std::string& field : fields) bytes += kWord + field.size();
+  return bytes;
+}
+
 pollfd Link::interest() const {
   return {socket_.get(), static_cast<short>(is_flushed() ? POLLIN : POLLIN | POLLOUT), 0};
 }
 
 void Link::send(const Message& message) {
   if (!is_open()) return;
-  size_t length = 0;
-  for (const std::string& field : message.fields) length += kWord + field.size();
+  const size_t length = message.size() - kHeader;
   outgoing_.reserve(outgoing_.size() + kHeader + length);
   append_word(outgoing_, static_cast<uint32_t>(message.kind));
   append_word(outgoing_, length);

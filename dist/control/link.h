@@ -11,14 +11,15 @@ namespace lockstep::detail {
 struct Message {
   /// The first value stands for this version of the protocol. The comments list the fields.
   enum class Kind : uint32_t {
-    Hello = 0x4c4b5331,  ///< token, rank, world size, the port on which the sender listens
+    Hello = 0x4c4b5400,  ///< token, rank, world size, the port on which the sender listens, and "late" if it
+                         ///< has come before and its timeout has run out
     Welcome,             ///< the token was right
     Refusal,             ///< why
-    TimedOut,            ///< the sender's timeout ran out while it waited for `Addresses`
-    Addresses,           ///< a host and a port for each rank
-    Call,                ///< action, payload
-    Probe,               ///< asks for `Progress`
-    Progress,            ///< calls made
+    Addresses,           ///< a host and a port for each of the receiver's peers
+    Calls,               ///< of the sender's subtree, as in calls.h
+    Outcome,             ///< the calls of all ranks
+    Note,                ///< a text for this peer alone
+    Progress,            ///< rows of a `ProgressTable`
     Failure,             ///< what broke the group, the rank at fault
     Goodbye,             ///< calls made, transfers finished
     Release,             ///< answers `Goodbye`: the sender has finished as many transfers
@@ -31,6 +32,8 @@ struct Message {
   std::string text(size_t field) const { return field < fields.size() ? fields[field] : ""; }
   /// -1 if the field is no number.
   int64_t number(size_t field) const;
+  /// Its bytes on the wire.
+  size_t size() const;
 };
 
 /// A connection that carries messages. Nothing blocks: the owner polls `interest()`.
@@ -38,7 +41,7 @@ class Link {
  public:
   /// The longest message from someone who has not shown the token, and from a rank.
   static constexpr size_t kUntrustedLimit = 1 << 10;
-  static constexpr size_t kRankLimit = 64 << 20;
+  static constexpr size_t kRankLimit = size_t{2} << 30;
 
   Link() = default;
   explicit Link(FileDescriptor socket) : socket_(std::move(socket)) {}

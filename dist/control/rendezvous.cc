@@ -1,6 +1,9 @@
 #include <algorithm>
+#include <cerrno>
 
+#include <lockstep/dist/control/listener.h>
 #include <lockstep/dist/control/rendezvous.h>
+#include <lockstep/dist/control/topology.h>
 #include <lockstep/kernels/runtime/fail.h>
 
 namespace lockstep::detail {
@@ -9,237 +12,285 @@ namespace {
 using Kind = Message::Kind;
 using dist::Seconds;
 
-/// Connections that may be waiting to say hello, besides one for each rank.
-constexpr size_t kMostUntrusted = 64;
+constexpr const char* kStarting = "init_process_group";
+constexpr const char* kLate = "late";
 constexpr Seconds kRetryTime{0.02};
 constexpr Seconds kConnectTime{5};
 constexpr Seconds kReplyTime{2};
+/// Between a waiting rank's checks that rank 0 is still there.
+constexpr Seconds kCheckPeriod{1};
 
-/// Takes the same time wherever they differ.
-bool same_secret(const std::string& a, const std::string& b) {
-  if (a.size() != b.size()) return false;
-  int difference = 0;
-  for (size_t i = 0; i < a.size(); ++i) difference |= a[i] ^ b[i];
-  return difference == 0;
-}
-
-Message hello(const Job& job, int port) {
+Message hello(const Job& job, int port = 0) {
   return {Kind::Hello,
           {job.token, std::to_string(job.rank), std::to_string(job.world_size), std::to_string(port)}};
 }
 
-/// A connection that has shown the right token.
-struct Arrival {
-  Link link;
-  Message hello;
-};
+Message message_of(const Failure& failure) {
+  return {Kind::Failure, {failure.cause, std::to_string(failure.culprit)}};
+}
 
-/// Accepts only connections that show the job's token. It never waits for one of them, so a port scanner
-/// that connects and stays silent delays nobody.
-class Listener {
+Failure failure_in(const Message& message) { return {message.text(0), static_cast<int>(message.number(1))}; }
+
+[[noreturn]] void give_up(Channel& channel, const Failure& failure) {
+  channel.break_group(failure);
+  channel.investigate(kStarting);
+}
+
+/// Connects to a rank's listener and says hello. Closed on failure, with the reason in `errno`.
+Link call_rank(const Job& job, const Endpoint& endpoint, Deadline deadline) {
+  Link link(connect_to(endpoint, deadline));
+  if (!link.is_open()) return link;
+  link.trust();
+  link.send(hello(job));
+  return link;
+}
+
+/// Why `call_rank` has just failed.
+Failure unreachable(int rank, const Endpoint& endpoint) {
+  const bool was_refused = errno == ECONNREFUSED;
+  const std::string reason = concat("cannot be reached at ", endpoint, ": ", last_system_error());
+  return {concat("rank ", rank, was_refused ? " died while the others were starting, or " : " ", reason),
+          rank};
+}
+
+void meet(Channel& channel) {
+  // A little longer than the ranks wait for their peers, since that error says more.
+  channel.exchange(kStarting, {}, channel.job().timeout + kReplyTime);
+}
+
+/// Rank 0's side.
+class Master {
  public:
-  Listener(const Job& job, FileDescriptor socket) : job_(job), socket_(std::move(socket)) {}
-
-  Endpoint endpoint() const { return local_endpoint(socket_); }
-
-  /// Waits until something happens here or among `others`.
-  std::vector<Arrival> admit(Deadline deadline, std::vector<pollfd> others = {}) {
-    others.push_back({socket_.get(), POLLIN, 0});
-    for (const Link& link : waiting_) others.push_back(link.interest());
-    wait_for_events(others, deadline);
-    if (FileDescriptor socket = accept_from(socket_)) {
-      if (waiting_.size() >= kMostUntrusted + job_.world_size) waiting_.pop_front();
-      waiting_.emplace_back(std::move(socket));
+  explicit Master(Channel& channel) : channel_(channel), job_(channel.job()) {
+    const std::vector<Endpoint> choices = resolve(job_.master_addr, job_.master_port);
+    try {
+      listener_.emplace(job_.token, listen_on(choices));
+    } catch (const Error& error) {
+      fail(error.what(), "; MASTER_ADDR must be an address of rank 0's machine, and the port a free one, ",
+           "which LOCKSTEP_PORT can set");
     }
+  }
 
-    std::vector<Arrival> arrivals;
-    for (Link& link : waiting_) {
-      std::optional<Message> message = link.receive();
-      if (!message) continue;
-      Link sender = std::exchange(link, {});
-      if (message->kind != Kind::Hello) continue;
-      if (same_secret(message->text(0), job_.token)) {
-        sender.trust();
-        arrivals.push_back({std::move(sender), std::move(*message)});
-      } else {
-        sender.send({Kind::Refusal, {"its token differs"}});
-      }
+  std::string connect(Deadline deadline) {
+    try {
+      gather_ranks(deadline);
+      send_addresses();
+      // Before any rank can finish. Otherwise it could make its next group, and reach this group's listener.
+      listener_.reset();
+      meet(channel_);
+    } catch (const dist::CommunicationError&) {
+      tell_all(channel_.failure());
+      throw;
     }
-    std::erase_if(waiting_, [](const Link& link) { return !link.is_open(); });
-    return arrivals;
+    return host_;
   }
 
  private:
+  /// Why the sender cannot be in this job, or nothing.
+  std::string why_not_in_job(const Message& greeting) const {
+    const int64_t rank = greeting.number(1);
+    if (greeting.number(2) != job_.world_size) {
+      return concat("rank ", rank, " was started with a world size of ", greeting.number(2),
+                    ", but rank 0 with ", job_.world_size);
+    }
+    if (rank < 1 || rank >= job_.world_size || endpoints_.contains(static_cast<int>(rank)))
+      return concat("two processes claim to be rank ", rank, "; give each machine its own --node-rank");
+    return {};
+  }
+
+  void gather_ranks(Deadline deadline) {
+    while (std::ssize(endpoints_) < job_.world_size - 1) {
+      if (Clock::now() >= deadline) give_up(channel_, name_missing_ranks());
+      for (auto& [link, greeting] : listener_->admit(deadline)) {
+        if (greeting.text(4) == kLate) {
+          deadline = Clock::now();
+        } else if (const std::string problem = why_not_in_job(greeting); !problem.empty()) {
+          link.send(message_of({problem}));
+          give_up(channel_, {problem});
+        } else {
+          if (host_.empty()) host_ = local_endpoint(link.socket()).host;
+          endpoints_[static_cast<int>(greeting.number(1))] = {remote_endpoint(link.socket()).host,
+                                                              static_cast<int>(greeting.number(3))};
+          link.send({Kind::Welcome});
+        }
+      }
+    }
+  }
+
+  Failure name_missing_ranks() const {
+    std::vector<int> missing;
+    for (int rank = 1; rank < job_.world_size; ++rank) {
+      if (!endpoints_.contains(rank)) missing.push_back(rank);
+    }
+    return {concat(name_ranks(missing), " never started, or could not reach ", listener_->endpoint(),
+                   " with this job's token within the timeout of ", job_.timeout.count(), " s"),
+            missing.front()};
+  }
+
+  void send_addresses() {
+    for (const auto& [rank, endpoint] : endpoints_) {
+      channel_.check(kStarting);
+      // A rank whose connection was reset at once has no address.
+      if (endpoint.host.empty())
+        give_up(channel_, {concat("rank ", rank, " died while the others were starting"), rank});
+      Link link = call_rank(job_, endpoint, after(job_.timeout));
+      if (!link.is_open()) give_up(channel_, unreachable(rank, endpoint));
+      const std::vector<int> peers = peers_of(rank, job_.world_size);
+      Message addresses{Kind::Addresses};
+      for (const int peer : peers) {
+        const Endpoint other = peer == 0 ? Endpoint() : endpoints_.at(peer);
+        addresses.fields.insert(addresses.fields.end(), {other.host, std::to_string(other.port)});
+      }
+      link.send(addresses);
+      if (peers.front() == 0) channel_.attach(rank, std::move(link));
+    }
+  }
+
+  /// A rank that has no peers yet can hear of a failure only from here.
+  void tell_all(const Failure& failure) const {
+    const Deadline end = after(kConnectTime);
+    for (const auto& [rank, endpoint] : endpoints_) {
+      if (!endpoint.host.empty())
+        call_rank(job_, endpoint, std::min(end, after(kCheckPeriod))).send(message_of(failure));
+    }
+  }
+
+  Channel& channel_;
   const Job& job_;
-  FileDescriptor socket_;
-  std::deque<Link> waiting_;
+  std::optional<Listener> listener_;
+  std::map<int, Endpoint> endpoints_;  ///< where the ranks that have come listen
+  std::string host_;
 };
 
-[[noreturn]] void give_up(Channel& channel, const std::string& cause, int culprit) {
-  channel.break_group(cause, culprit);
-  channel.investigate("init_process_group");
-}
-
-FileDescriptor listen_as_master(const Job& job) {
-  const std::vector<Endpoint> choices = resolve(job.master_addr, job.master_port);
-  try {
-    return listen_on(choices);
-  } catch (const Error& error) {
-    fail(error.what(), "; MASTER_ADDR must be an address of rank 0's machine, and the port a free one, ",
-         "which LOCKSTEP_PORT can set");
+/// The side of every other rank.
+class Joiner {
+ public:
+  explicit Joiner(Channel& channel)
+      : channel_(channel), job_(channel.job()), peers_(peers_of(job_.rank, job_.world_size)) {
+    std::ranges::copy_if(peers_, std::back_inserter(awaited_), [&](int peer) { return peer > job_.rank; });
   }
-}
 
-/// Why an arrival cannot be in this job, or nothing.
-std::string why_not_in_job(const Job& job, const Message& hello, const std::vector<int>& missing) {
-  const int64_t rank = hello.number(1);
-  if (hello.number(2) != job.world_size) {
-    return concat("rank ", rank, " was started with a world size of ", hello.number(2), ", but rank 0 with ",
-                  job.world_size);
+  std::string connect(Deadline deadline) {
+    report_to_master(deadline);
+    const Endpoint own = listener_->endpoint();
+    await_addresses(deadline);
+    deadline = after(job_.timeout);
+    call_lower_peers(deadline);
+    if (!listen_until(deadline, [&] { return awaited_.empty(); }))
+      give_up(channel_, {concat(name_ranks(awaited_), " did not connect to ", own), awaited_.front()});
+    listener_.reset();
+    meet(channel_);
+    return own.host;
   }
-  if (std::ranges::find(missing, rank) == missing.end())
-    return concat("two processes claim to be rank ", rank, "; give each machine its own --node-rank");
-  return {};
-}
 
-void connect_as_master(Channel& channel, Deadline deadline) {
-  const Job& job = channel.job();
-  std::vector<Link> links(job.world_size);
-  std::vector<int> missing;
-  for (int rank = 1; rank < job.world_size; ++rank) missing.push_back(rank);
-  Message addresses{Kind::Addresses, std::vector<std::string>(2 * links.size())};
-  const auto fail_all = [&](const std::string& cause, int culprit) {
-    for (Link& link : links) link.send({Kind::Failure, {cause, std::to_string(culprit)}});
-    give_up(channel, cause, culprit);
-  };
-
-  // The listener closes with this loop, before any rank has the addresses. Otherwise a fast rank could go on
-  // to make its next group, and reach this group's listener on the same port.
-  for (Listener listener(job, listen_as_master(job)); !missing.empty();) {
-    std::vector<pollfd> interests;
-    interests.reserve(links.size());
-    for (const Link& link : links) interests.push_back(link.interest());
-    for (Arrival& arrival : listener.admit(deadline, interests)) {
-      arrival.link.send({Kind::Welcome});
-      if (const std::string problem = why_not_in_job(job, arrival.hello, missing); !problem.empty()) {
-        arrival.link.send({Kind::Failure, {problem}});
-        fail_all(problem, -1);
+ private:
+  /// Starts to listen on the interface that leads to rank 0, and tells rank 0 the port.
+  void report_to_master(Deadline deadline) {
+    const std::vector<Endpoint> choices = resolve(job_.master_addr, job_.master_port);
+    std::string problem;
+    do {
+      for (const Endpoint& master : choices) {
+        Link link(connect_to(master, std::min(deadline, after(kConnectTime))));
+        if (!link.is_open()) {
+          const std::string reason = last_system_error();
+          if (problem.empty()) problem = concat(master, ": ", reason);
+          continue;
+        }
+        master_ = master;
+        listener_.emplace(job_.token, listen_on({{local_endpoint(link.socket()).host, 0}}));
+        link.send(hello(job_, listener_->endpoint().port));
+        const std::optional<Message> answer = link.await(deadline);
+        if (answer && answer->kind == Kind::Welcome) return;
+        if (answer && answer->kind == Kind::Failure) give_up(channel_, failure_in(*answer));
+        if (answer && answer->kind == Kind::Refusal) {
+          give_up(channel_, {concat("the rank 0 at ", master,
+                                    " belongs to another job: its token differs; give all ranks the ",
+                                    "same LOCKSTEP_TOKEN, and each job its own port")});
+        }
+        problem = concat(master, " takes connections, but does not answer as a rank would");
       }
-      const int64_t rank = arrival.hello.number(1);
-      std::erase(missing, rank);
-      addresses.fields[2 * rank] = remote_endpoint(arrival.link.socket()).host;
-      addresses.fields[2 * rank + 1] = arrival.hello.text(3);
-      links[rank] = std::move(arrival.link);
-    }
-    bool time_is_up = Clock::now() >= deadline;
-    for (Link& link : links) time_is_up |= link.receive().has_value();
-    if (time_is_up && !missing.empty()) {
-      fail_all(concat(name_ranks(missing), " never started, or could not reach ", listener.endpoint(),
-                      " with this job's token within the timeout of ", job.timeout.count(), " s"),
-               missing.front());
-    }
+      std::this_thread::sleep_for(kRetryTime);
+    } while (Clock::now() < deadline);
+    give_up(channel_, {concat("rank 0 never started, or could not be reached within the timeout of ",
+                              job_.timeout.count(), " s (", problem, ")"),
+                       0});
   }
 
-  // A dead rank is announced only now, so that ranks which connected after its death hear of it too.
-  for (int rank = 1; rank < job.world_size; ++rank) {
-    if (!links[rank].is_open()) fail_all(concat("rank ", rank, " died while the others were starting"), rank);
+  /// Takes the calls of rank 0 and of the higher peers. Returns false at the deadline, and throws if another
+  /// rank reports a failure.
+  bool listen_until(Deadline deadline, const std::function<bool()>& is_done) {
+    while (!is_done()) {
+      channel_.check(kStarting);
+      if (Clock::now() >= deadline) return false;
+      for (auto& [link, greeting] : listener_->admit(after(Clock::kTick))) {
+        const auto rank = static_cast<int>(greeting.number(1));
+        if (std::erase(awaited_, rank) != 0) {
+          channel_.attach(rank, std::move(link));
+        } else if (rank == 0) {
+          hear_master(std::move(link));
+        }
+      }
+    }
+    return true;
   }
-  for (Link& link : links) link.send(addresses);
-  for (int rank = 1; rank < job.world_size; ++rank) channel.attach(rank, std::move(links[rank]));
-}
 
-/// Returns the link to rank 0, and a listener for the higher ranks on the interface that leads to it.
-std::pair<Link, FileDescriptor> report_to_master(Channel& channel, Deadline deadline) {
-  const Job& job = channel.job();
-  const std::vector<Endpoint> choices = resolve(job.master_addr, job.master_port);
-  std::string problem;
-  do {
-    for (const Endpoint& master : choices) {
-      Link link(connect_to(master, std::min(deadline, after(kConnectTime))));
+  void hear_master(Link link) {
+    std::optional<Message> message = link.await(after(job_.timeout));
+    if (!message) return;
+    if (message->kind == Kind::Failure) give_up(channel_, failure_in(*message));
+    addresses_ = std::move(message);
+    if (peers_.front() == 0) channel_.attach(0, std::move(link));
+  }
+
+  void await_addresses(Deadline deadline) {
+    const auto has_addresses = [&] { return addresses_.has_value(); };
+    const char* fate = nullptr;
+    while (fate == nullptr) {
+      if (listen_until(std::min(deadline, after(kCheckPeriod)), has_addresses)) return;
+      Link link(connect_to(master_, after(kCheckPeriod)));
+      if (!link.is_open() && errno == ECONNREFUSED) {
+        fate = "died";
+      } else if (Clock::now() >= deadline) {
+        // Only rank 0 knows who is missing.
+        Message late = hello(job_);
+        late.fields.emplace_back(kLate);
+        link.send(late);
+        fate = "stalled";
+      }
+    }
+    if (!listen_until(after(kReplyTime), has_addresses))
+      give_up(channel_, {concat("rank 0 ", fate, " while the others were starting"), 0});
+  }
+
+  void call_lower_peers(Deadline deadline) {
+    for (size_t i = 0; i < peers_.size() && peers_[i] < job_.rank; ++i) {
+      if (peers_[i] == 0) continue;
+      const Endpoint endpoint{addresses_->text(2 * i), static_cast<int>(addresses_->number(2 * i + 1))};
+      Link link = call_rank(job_, endpoint, deadline);
       if (!link.is_open()) {
-        const std::string reason = last_system_error();
-        if (problem.empty()) problem = concat(master, ": ", reason);
-        continue;
+        // That peer may have left because of another rank, which this one is about to hear.
+        const Failure failure = unreachable(peers_[i], endpoint);
+        listen_until(after(kReplyTime), [] { return false; });
+        give_up(channel_, failure);
       }
-      FileDescriptor listener = listen_on({{local_endpoint(link.socket()).host, 0}});
-      link.send(hello(job, local_endpoint(listener).port));
-      const std::optional<Message> answer = link.await(deadline);
-      if (answer && answer->kind == Kind::Welcome) return {std::move(link), std::move(listener)};
-      if (answer && answer->kind == Kind::Refusal) {
-        give_up(channel,
-                concat("the rank 0 at ", master,
-                       " belongs to another job: its token differs; give all ranks the ",
-                       "same LOCKSTEP_TOKEN, and each job its own port"),
-                -1);
-      }
-      problem = concat(master, " takes connections, but does not answer as a rank would");
-    }
-    std::this_thread::sleep_for(kRetryTime);
-  } while (Clock::now() < deadline);
-  give_up(channel,
-          concat("rank 0 never started, or could not be reached within the timeout of ", job.timeout.count(),
-                 " s (", problem, ")"),
-          0);
-}
-
-Message await_addresses(Channel& channel, Link& master, Deadline deadline) {
-  std::optional<Message> answer = master.await(deadline);
-  if (!answer) {
-    // Only rank 0 knows who is missing.
-    master.send({Kind::TimedOut});
-    answer = master.await(after(kReplyTime));
-  }
-  if (!answer)
-    give_up(channel,
-            concat("rank 0 ", master.is_open() ? "stalled" : "died", " while the others were starting"), 0);
-  if (answer->kind != Kind::Addresses) give_up(channel, answer->text(0), static_cast<int>(answer->number(1)));
-  return std::move(*answer);
-}
-
-void connect_through_master(Channel& channel, Deadline deadline) {
-  const Job& job = channel.job();
-  auto [master, listening_socket] = report_to_master(channel, deadline);
-  Listener listener(job, std::move(listening_socket));
-  master.trust();
-  const Message addresses = await_addresses(channel, master, deadline);
-  channel.attach(0, std::move(master));
-
-  // From here on rank 0 watches everyone, and its `Failure` names the first to fail. So this rank's own waits
-  // last a little longer than rank 0's.
-  deadline = after(job.timeout + kReplyTime);
-  for (int rank = 1; rank < job.rank; ++rank) {
-    const Endpoint endpoint{addresses.text(2 * rank), static_cast<int>(addresses.number(2 * rank + 1))};
-    Link link(connect_to(endpoint, deadline));
-    if (!link.is_open()) {
-      const std::string reason = last_system_error();
-      for (const Deadline end = after(kReplyTime); !channel.is_broken() && Clock::now() < end;)
-        std::this_thread::sleep_for(kRetryTime);
-      give_up(channel, concat("rank ", rank, " cannot be reached at ", endpoint, ": ", reason), rank);
-    }
-    link.trust();
-    link.send(hello(job, 0));
-    channel.attach(rank, std::move(link));
-  }
-
-  std::vector<int> missing;
-  for (int rank = job.rank + 1; rank < job.world_size; ++rank) missing.push_back(rank);
-  while (!missing.empty()) {
-    if (channel.is_broken() || Clock::now() >= deadline)
-      give_up(channel, concat(name_ranks(missing), " did not connect to ", listener.endpoint()),
-              missing.front());
-    for (Arrival& arrival : listener.admit(after(kRetryTime))) {
-      const int64_t rank = arrival.hello.number(1);
-      if (std::erase(missing, rank) != 0) channel.attach(static_cast<int>(rank), std::move(arrival.link));
+      channel_.attach(peers_[i], std::move(link));
     }
   }
-}
+
+  Channel& channel_;
+  const Job& job_;
+  const std::vector<int> peers_;
+  std::vector<int> awaited_;  ///< the higher peers that have not connected yet
+  Endpoint master_;
+  std::optional<Listener> listener_;
+  std::optional<Message> addresses_;
+};
 
 }  // namespace
 
-void connect_ranks(Channel& channel) {
+std::string connect_ranks(Channel& channel) {
   const Deadline deadline = after(channel.job().timeout);
-  return channel.job().rank == 0 ? connect_as_master(channel, deadline)
-                                 : connect_through_master(channel, deadline);
+  return channel.job().rank == 0 ? Master(channel).connect(deadline) : Joiner(channel).connect(deadline);
 }
 
 }  // namespace lockstep::detail

@@ -11,23 +11,7 @@ constexpr uint64_t kUnknownVersion = UINT64_MAX;
 /// Steps between checksums of all trainable parameters, which find what no report shows.
 constexpr int64_t kAuditPeriod = 100;
 
-template <class... Parts>
-[[noreturn]] void mismatch(const Parts&... parts) {
-  throw dist::MismatchError(concat(parts...));
-}
-
 void mix(uint64_t& digest, uint64_t value) { digest = (digest ^ value) * 0x100000001b3 + 1; }
-
-/// NCCL pairs the ranks' transfers by their order. If a rank has left one out, as after an exception that it
-/// caught, its next would be summed with the others' earlier one. Unequal counts of bytes reveal that.
-void check_same_traffic(Group& group, const std::vector<Report>& reports) {
-  const auto [least, most] =
-      std::ranges::minmax_element(reports, {}, [](const Report& report) { return report.facts.bytes; });
-  if (least->facts.bytes == most->facts.bytes) return;
-  group.abandon("it carried on after an exception, without a transfer that the others started",
-                static_cast<int>(least - reports.begin()));
-  group.check();
-}
 
 }  // namespace
 
@@ -115,77 +99,25 @@ Report BucketReducer::own_report(const BackwardWeight* coming) {
   return report;
 }
 
-void BucketReducer::mark(Report& report, const Leaf* leaf, uint8_t flags) const {
+void BucketReducer::mark(Report& report, const Leaf* leaf, Report::Flags flags) const {
   const auto found = number_of_leaf_.find(leaf);
   if (found != number_of_leaf_.end()) report.flags[found->second] |= flags;
 }
 
 Report BucketReducer::compare(const char* op, const std::string& action, Report own) {
-  const std::vector<Report> reports = gather_reports(group_.impl(), action, std::move(own));
-  check_same_traffic(group_.impl(), reports);
-  const Report& first = reports.front();
-  for (size_t rank = 0; rank < reports.size(); ++rank) {
-    if (reports[rank].flags.size() != first.flags.size()) {
-      mismatch(op, ": DataParallel covers ", first.flags.size(), " tensors on rank 0 and ",
-               reports[rank].flags.size(), " on rank ", rank, "; make and end it on all ranks together");
-    }
-  }
-  Report all = first;
-  for (size_t rank = 0; rank < reports.size(); ++rank) {
-    const Report& report = reports[rank];
-    for (size_t i = 0; i < all.flags.size(); ++i) {
-      const uint8_t flags = report.flags[i];
-      const uint8_t differences = flags ^ first.flags[i];
-      const auto with = [&](uint8_t flag) { return (flags & flag) != 0 ? rank : 0; };
-      if ((differences & Report::kFrozen) != 0) {
-        mismatch(op, ": ", members_[i].tensor.name(), " is frozen on rank ", with(Report::kFrozen),
-                 " and trainable on rank ", rank - with(Report::kFrozen),
-                 "; freeze and unfreeze on all ranks");
-      }
-      if ((differences & Report::kWanted) != 0) {
-        mismatch(op, ": it includes ", members_[i].tensor.name(), " on rank ", with(Report::kWanted),
-                 " but not on rank ", rank - with(Report::kWanted),
-                 "; pass the same parameters on all ranks");
-      }
-      if ((flags & Report::kSpoiled) != 0) {
-        mismatch(op, ": the gradient of ", members_[i].tensor.name(),
-                 " comes from a backward that failed part of the "
-                 "way on rank ",
-                 rank, "; call zero_grad() and compute it again");
-      }
-      // A sum that some rank has dropped since has to be formed again.
-      all.flags[i] |=
-          flags | ((differences & (Report::kPlain | Report::kWeighted)) != 0 ? Report::kUnsent : 0);
-      if ((all.flags[i] & Report::kPlain) != 0 && (all.flags[i] & Report::kWeighted) != 0) {
-        mismatch(op, ": the gradient of ", members_[i].tensor.name(), " comes from a backward ",
-                 (flags & Report::kWeighted) != 0 ? "with" : "without", " a weight on rank ", rank,
-                 ", unlike on a lower rank; give a weight on all ranks, or on none");
-      }
-    }
-    if (report.facts.layout != first.facts.layout) {
-      mismatch(op, ": the models' shapes, dtypes or devices differ between rank 0 and rank ", rank,
-               "; call to() on all ranks");
-    }
-    if (!report.uncovered.empty()) {
-      fail(op, ": ", report.uncovered, " has a gradient on rank ", rank,
-           ", but nothing keeps it equal across ranks; prepare its model or give it a DataParallel, or "
-           "declare it with dist::mark_local");
-    }
-    all.facts.has_local_gradient |= report.facts.has_local_gradient;
-    SharedScales::merge(op, all.facts.scales, report.facts.scales, rank);
-  }
-  return all;
+  return merge_reports(group_.impl(), op, action, std::move(own),
+                       [&](size_t member) { return members_[member].tensor.name(); });
 }
 
 void BucketReducer::enqueue(const Report& all) {
-  constexpr uint8_t kDue = Report::kWanted | Report::kUnsent;
+  constexpr Report::Flags kDue = Report::kWanted | Report::kUnsent;
   queue_.clear();
   started_ = 0;
   for (Replica& replica : replicas_) {
     for (Bucket& bucket : replica.buckets) {
       bool due = false;
       for (Bucket::Slice& slice : bucket.slices()) {
-        const uint8_t flags = all.flags[slice.member];
+        const Report::Flags flags = all.flags[slice.member];
         due = due || (flags & kDue) == kDue;
         slice.content = (flags & Report::kWeighted) != 0 ? Bucket::Content::Weighted
                         : (flags & Report::kPlain) != 0  ? Bucket::Content::Plain
@@ -233,7 +165,7 @@ void BucketReducer::begin_sync(const BackwardPlan& plan, const std::shared_ptr<L
   }
   for (const Tensor& input : plan.inputs) mark(own, leaf_of(input), Report::kWanted);
   if (plan.inputs.empty()) {
-    for (uint8_t& flags : own.flags) flags |= Report::kWanted;
+    for (Report::Flags& flags : own.flags) flags |= Report::kWanted;
   }
   SharedScales scales(scale);
   scales.describe(own.facts.scales);
@@ -288,10 +220,10 @@ void BucketReducer::check_written(const Report& all) {
   for (Member& member : members_)
     member.expected_version = differing && member.leaf != nullptr ? kUnknownVersion : version(member.tensor);
   if (differing) {
-    mismatch(
+    throw dist::MismatchError(concat(
         "step: ", *differing,
         " differs between the ranks, because they wrote it differently or their optimizers' states differ; "
-        "load or initialise it before DataParallel is made, or do the same on all ranks");
+        "load or initialise it before DataParallel is made, or do the same on all ranks"));
   }
 }
 
@@ -340,8 +272,8 @@ void BucketReducer::share(const Tensor& values) {
   group_.impl().join();
 }
 
-std::vector<std::string> BucketReducer::agree(const std::string& action, const std::string& payload) {
-  return group_.impl().agree(action, payload);
+Answers BucketReducer::agree(const std::string& action, const std::string& payload, const Merge& merge) {
+  return group_.impl().agree(action, payload, merge);
 }
 
 }  // namespace lockstep::detail

@@ -4,7 +4,7 @@
 //
 // Ranks may take different paths through a model, so no rank can tell by itself which gradients need
 // reducing; and if they started different collectives, they would hang. So before each sync backward, clip
-// and step, every rank reports one byte per tensor (report.h), and all decide from the same merged reports
+// and step, every rank reports a few flags per tensor (report.h), and all decide from the same merged reports
 // which buckets to sum.
 //
 // For example, rank 0's backward reaches parameters a and b, and rank 1's only a. Both then sum the buckets
@@ -37,7 +37,7 @@ class BucketReducer final : public Reducer {
   void abandon_backward(const std::string& why) noexcept override;
   bool reduce(const Use& use) override;
   void share(const Tensor& values) override;
-  std::vector<std::string> agree(const std::string& action, const std::string& payload) override;
+  Answers agree(const std::string& action, const std::string& payload, const Merge& merge) override;
 
  private:
   /// A parameter or a buffer.
@@ -57,7 +57,7 @@ class BucketReducer final : public Reducer {
 
   /// As things stand, or as they will once the weight of a `coming` backward is counted.
   Report own_report(const BackwardWeight* coming = nullptr);
-  void mark(Report& report, const Leaf* leaf, uint8_t flags) const;
+  void mark(Report& report, const Leaf* leaf, Report::Flags flags) const;
   /// Collective: the ranks' reports, checked against each other and merged into one.
   Report compare(const char* op, const std::string& action, Report own);
 

@@ -32,8 +32,9 @@ void SharedScales::describe(Report::Scales& report) const {
   }
 }
 
-void SharedScales::merge(const char* op, Report::Scales& all, const Report::Scales& other, size_t rank) {
-  const bool are_comparable = all.count == other.count && all.is_used != 0 && other.is_used != 0;
+void SharedScales::merge(const char* op, Report::Scales& all, const Report::Scales& other, int rank) {
+  const bool are_comparable =
+      all.count >= 0 && all.count == other.count && all.is_used != 0 && other.is_used != 0;
   if (are_comparable && all.growth_intervals != other.growth_intervals) {
     throw dist::MismatchError(
         concat(op, ": the GradScaler on rank ", rank,

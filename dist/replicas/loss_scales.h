@@ -24,7 +24,7 @@ class SharedScales {
 
   void describe(Report::Scales& report) const;
   /// Adds another rank's report to `all`, or throws `MismatchError`.
-  static void merge(const char* op, Report::Scales& all, const Report::Scales& other, size_t rank);
+  static void merge(const char* op, Report::Scales& all, const Report::Scales& other, int rank);
 
   /// Collective, with the merged reports.
   void equalize(Group& group, const Report::Scales& all, Device device) const;

@@ -29,17 +29,16 @@ void check_same_model(Group& group, const nn::Module& model, const dist::DataPar
   for (const Tensor& parameter : model.parameters())
     own += describe(parameter.name(), parameter) + (leaf_of(parameter)->local ? ", marked local\n" : "\n");
   for (const Tensor& buffer : model.buffers()) own += describe("a buffer", buffer) + "\n";
-  const std::vector<std::string> lists =
-      group.agree(concat("DataParallel with buckets of ", exactly(options.bucket_cap_mb), " MiB",
-                         options.bf16_compression ? " in bf16" : ""),
-                  own);
-  for (size_t rank = 1; rank < lists.size(); ++rank) {
-    if (lists[rank] == lists[0]) continue;
-    const auto at = static_cast<size_t>(std::ranges::mismatch(lists[0], lists[rank]).in1 - lists[0].begin());
-    throw dist::MismatchError(concat("DataParallel: the models differ: rank 0 has ", line_at(lists[0], at),
-                                     " where rank ", rank, " has ", line_at(lists[rank], at),
-                                     "; build the same model on every rank"));
-  }
+  const Answers lists = group.agree(concat("DataParallel with buckets of ", exactly(options.bucket_cap_mb),
+                                           " MiB", options.bf16_compression ? " in bf16" : ""),
+                                    own);
+  if (lists.size() == 1) return;
+  const std::string& first = lists[0].payload;
+  const auto& [rank, count, other] = lists[1];
+  const auto at = static_cast<size_t>(std::ranges::mismatch(first, other).in1 - first.begin());
+  throw dist::MismatchError(concat("DataParallel: the models differ: rank 0 has ", line_at(first, at),
+                                   " where rank ", rank, " has ", line_at(other, at),
+                                   "; build the same model on every rank"));
 }
 
 }  // namespace

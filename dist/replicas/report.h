@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -11,8 +12,9 @@ class Group;
 /// What one rank holds, as it tells the others before gradients are reduced. All ranks decide from the same
 /// reports, so they start the same collectives whatever each one's backward reached.
 struct Report {
+  using Flags = uint16_t;
   /// Of a parameter. A buffer can only be `kWritten`.
-  enum Flag : uint8_t {
+  enum Flag : Flags {
     kFrozen = 1,
     kWanted = 2,    ///< by the call at hand
     kPlain = 4,     ///< it has a gradient from backward calls without weights, or is about to
@@ -40,11 +42,13 @@ struct Report {
   };
 
   Facts facts = {};
-  std::vector<uint8_t> flags = {};  ///< per tensor
-  std::string uncovered = {};       ///< a parameter whose gradient would stay local by mistake
+  std::vector<Flags> flags = {};  ///< per tensor
+  std::string uncovered = {};     ///< a parameter whose gradient would stay local by mistake
 };
 
-/// Collective: every rank's report, by rank.
-std::vector<Report> gather_reports(Group& group, const std::string& action, Report own);
+/// Collective: the ranks' reports, checked against each other and merged into one. `op` starts the errors,
+/// and `name_of` names the tensor that a flag belongs to.
+Report merge_reports(Group& group, const char* op, const std::string& action, Report own,
+                     const std::function<std::string(size_t tensor)>& name_of);
 
 }  // namespace lockstep::detail

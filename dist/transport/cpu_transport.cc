@@ -16,7 +16,8 @@ Combination combination(dist::ReduceOp op) {
 
 }  // namespace
 
-CpuTransport::CpuTransport(Channel& channel) : channel_(channel), collectives_(channel) {
+CpuTransport::CpuTransport(Channel& channel, const std::string& host)
+    : channel_(channel), collectives_(channel, host) {
   const SignalBlock block;
   thread_ = std::thread([this] { serve(); });
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deque>
+
 #include <lockstep/dist/transport/cpu_collectives.h>
 #include <lockstep/dist/transport/transport.h>
 
@@ -8,8 +10,8 @@ namespace lockstep::detail {
 /// Runs the CPU's collectives on a thread of its own.
 class CpuTransport final : public Transport {
  public:
-  /// Collective.
-  explicit CpuTransport(Channel& channel);
+  /// Collective. `host` is this rank's address.
+  CpuTransport(Channel& channel, const std::string& host);
   ~CpuTransport() override;
 
   void all_reduce(const Tensor& tensor, dist::ReduceOp op) override;

@@ -3,13 +3,12 @@
 #include <gloo/transport/tcp/device.h>
 
 #include <lockstep/dist/control/signal_block.h>
+#include <lockstep/dist/control/topology.h>
 #include <lockstep/dist/transport/gloo_mesh.h>
 #include <lockstep/kernels/runtime/fail.h>
 
 namespace lockstep::detail {
 namespace {
-
-constexpr const char* kJoining = "init_process_group";
 
 /// Gloo's own timeout would also count the time for which the job is suspended, and its expiry is final.
 constexpr std::chrono::hours kNever{24 * 365};
@@ -25,26 +24,25 @@ std::chrono::milliseconds in_milliseconds(dist::Seconds time) {
 
 }  // namespace
 
-GlooMesh::GlooMesh(Channel& channel) : channel_(channel) {
+GlooMesh::GlooMesh(Channel& channel, const std::string& host)
+    : channel_(channel), peers_(peers_of(channel.job().rank, channel.job().world_size)) {
   const Job& job = channel.job();
   try {
     const SignalBlock block;
-    device_ = gloo::transport::tcp::CreateDevice(channel.host().c_str());
+    device_ = gloo::transport::tcp::CreateDevice(host.c_str());
     context_ = device_->createContext(job.rank, job.world_size);
     // This serves only to connect, for which Gloo allows five times as long.
     context_->setTimeout(in_milliseconds(job.timeout / 5));
-    for (int rank = 0; rank < job.world_size; ++rank) {
-      if (rank != job.rank) context_->createPair(rank);
-    }
+    for (const int peer : peers_) context_->createPair(peer);
   } catch (const std::exception& error) {
-    fail("Gloo cannot use the address ", channel.host(), ": ", error.what());
+    fail("Gloo cannot use the address ", host, ": ", error.what());
   }
   try {
     connect();
   } catch (const std::exception& error) {
     channel.supervise_with({});
-    channel.investigate(channel.is_broken() ? kJoining
-                                            : concat(kJoining, ", where Gloo says: ", error.what()));
+    channel.investigate(channel.is_broken() ? kFirstOnCpu
+                                            : concat(kFirstOnCpu, ", where Gloo says: ", error.what()));
   }
 }
 
@@ -54,29 +52,25 @@ GlooMesh::~GlooMesh() {
 }
 
 void GlooMesh::connect() {
-  // Each pair of ranks has its own address. All have one length, and a rank's own place stays blank.
-  const Job& job = channel_.job();
-  const size_t length = context_->getPair(job.rank == 0 ? 1 : 0)->address().bytes().size();
-  std::string addresses;
-  for (int rank = 0; rank < job.world_size; ++rank) {
-    const std::vector<char> bytes =
-        rank == job.rank ? std::vector<char>(length) : context_->getPair(rank)->address().bytes();
-    addresses.append(bytes.data(), bytes.size());
+  // Each pair of ranks has its own address.
+  std::map<int, std::string> own;
+  for (const int peer : peers_) {
+    const std::vector<char> bytes = context_->getPair(peer)->address().bytes();
+    own[peer].assign(bytes.begin(), bytes.end());
   }
-  const std::vector<Channel::Call> calls = channel_.exchange({kJoining, addresses}, job.timeout);
+  const std::map<int, std::string> addresses = channel_.exchange_with_peers(kFirstOnCpu, own);
 
   std::vector<Endpoint> ends;
   connecting_ = true;
   channel_.supervise_with([this](bool is_broken) { supervise(is_broken); });
-  for (int rank = 0; rank < job.world_size; ++rank) {
-    if (rank == job.rank) continue;
-    channel_.check(kJoining);
-    if (calls[rank].payload.size() != addresses.size()) fail("rank ", rank, " has another version of Gloo");
-    const std::string address = calls[rank].payload.substr(job.rank * length, length);
+  // Connecting waits for the other side. In ascending order, no two ranks can wait for each other.
+  for (const auto& [peer, address] : addresses) {
+    channel_.check(kFirstOnCpu);
+    if (address.size() != own[peer].size()) fail("rank ", peer, " has another version of Gloo");
     const std::vector<char> theirs(address.begin(), address.end());
-    for (const std::vector<char>& end : {theirs, context_->getPair(rank)->address().bytes()})
+    for (const std::vector<char>& end : {theirs, context_->getPair(peer)->address().bytes()})
       ends.push_back(endpoint_of(end));
-    context_->getPair(rank)->connect(theirs);
+    context_->getPair(peer)->connect(theirs);
   }
   close_in_children(ends);
   {
@@ -84,16 +78,16 @@ void GlooMesh::connect() {
     connecting_ = false;
   }
   // Nobody may leave, and reset its connections, while another rank is still completing them.
-  channel_.exchange({kJoining, {}}, job.timeout);
+  channel_.exchange(kFirstOnCpu, {}, channel_.job().timeout);
 }
 
-void GlooMesh::send(int rank, int tag, std::span<const char> bytes) {
+void GlooMesh::send(int rank, Tag tag, std::span<const char> bytes) {
   if (bytes.empty()) return;
   pending_.push_back({context_->createUnboundBuffer(const_cast<char*>(bytes.data()), bytes.size()), true});
   pending_.back().buffer->send(rank, tag);
 }
 
-void GlooMesh::receive(int rank, int tag, std::span<char> bytes) {
+void GlooMesh::receive(int rank, Tag tag, std::span<char> bytes) {
   if (bytes.empty()) return;
   pending_.push_back({context_->createUnboundBuffer(bytes.data(), bytes.size()), false});
   pending_.back().buffer->recv(rank, tag);
@@ -125,9 +119,7 @@ void GlooMesh::close() {
 }
 
 void GlooMesh::close_connections() {
-  for (int rank = 0; rank < context_->size; ++rank) {
-    if (rank != context_->rank) context_->getPair(rank)->close();
-  }
+  for (const int peer : peers_) context_->getPair(peer)->close();
 }
 
 void GlooMesh::supervise(bool is_broken) {

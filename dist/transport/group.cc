@@ -3,6 +3,7 @@
 #include <lockstep/core/tensor/map.h>
 #include <lockstep/core/tensor/tensor_impl.h>
 #include <lockstep/dist/control/rendezvous.h>
+#include <lockstep/dist/control/topology.h>
 #include <lockstep/dist/transport/cpu_transport.h>
 #include <lockstep/dist/transport/group.h>
 #include <lockstep/kernels/runtime/config.h>
@@ -11,8 +12,8 @@
 namespace lockstep::detail {
 namespace {
 
-/// What is left of a message for an action and its payload.
-constexpr size_t kLargestCall = Link::kRankLimit - 2 * sizeof(uint32_t);
+/// Of one rank's action and payload together.
+constexpr size_t kLargestCall = 64 << 20;
 
 class SoloTransport final : public Transport {
  public:
@@ -28,28 +29,26 @@ class SoloTransport final : public Transport {
 };
 
 std::unique_ptr<Channel> make_channel(const Job& job) {
-  // A control link and a Gloo connection to each rank, and a few to listen, poll and share memory.
+  // A control link and a Gloo connection to each peer, and a few to listen, poll and share memory.
   try {
-    if (job.world_size > 1) make_room_for_descriptors(2 * int64_t{job.world_size} + 4);
+    if (job.world_size > 1) make_room_for_descriptors(2 * std::ssize(peers_of(job.rank, job.world_size)) + 6);
   } catch (const Error& error) {
     fail("init_process_group: ", error.what());
   }
   return std::make_unique<Channel>(job);
 }
 
-[[noreturn]] void report_mismatch(const std::vector<Channel::Call>& calls) {
-  std::string text = "the ranks made different collective calls: ";
-  std::vector<bool> quoted(calls.size());
-  for (size_t first = 0; first < calls.size(); ++first) {
-    if (quoted[first]) continue;
-    std::vector<int> ranks;
-    for (size_t rank = first; rank < calls.size(); ++rank) {
-      if (calls[rank].action != calls[first].action) continue;
-      quoted[rank] = true;
-      ranks.push_back(static_cast<int>(rank));
-    }
-    text += concat(name_ranks(ranks), " called ", calls[first].action, "; ");
+[[noreturn]] void report_mismatch(const Calls& calls) {
+  std::vector<std::string> actions;  // by their lowest rank
+  std::map<std::string, std::vector<int>> callers;
+  for (const auto& [action, answer] : calls) {
+    std::vector<int>& ranks = callers[action];
+    if (ranks.empty()) actions.push_back(action);
+    for (int i = 0; i < answer.count; ++i) ranks.push_back(answer.rank + i);
   }
+  std::string text = "the ranks made different collective calls: ";
+  for (const std::string& action : actions)
+    text += concat(name_ranks(callers[action]), " called ", action, "; ");
   throw dist::MismatchError(text + "all must make the same calls in the same order");
 }
 
@@ -58,8 +57,7 @@ std::unique_ptr<Channel> make_channel(const Job& job) {
 Group::Group(const Job& job) : channel_(make_channel(job)) {
   if (job.world_size == 1) return;
   try {
-    connect_ranks(*channel_);
-    cpu_ = std::make_unique<CpuTransport>(*channel_);
+    host_ = connect_ranks(*channel_);
   } catch (const dist::CommunicationError&) {
     throw;
   } catch (const std::exception& error) {
@@ -86,28 +84,43 @@ int Group::world_size() const { return channel_->job().world_size; }
 int Group::local_rank() const { return channel_->job().local_rank; }
 dist::Seconds Group::timeout() const { return channel_->job().timeout; }
 
-std::vector<std::string> Group::agree(const std::string& action, const std::string& payload,
-                                      std::optional<dist::Seconds> timeout) {
+ControlTraffic Group::control_traffic() const { return channel_->traffic(); }
+
+Answers Group::agree(const std::string& action, const std::string& payload, const Merge& merge,
+                     std::optional<dist::Seconds> timeout) {
   if (world_size() > 1) refuse_ranks_in_capture(action.c_str());
   refuse_if_inherited();
   if (action.size() + payload.size() > kLargestCall) {
     const std::string problem =
         concat(action.substr(0, 200), " with more than ", kLargestCall, " bytes to agree on");
-    agree(problem, {}, timeout);
+    agree(problem, {}, {}, timeout);
     fail("cannot make the call ", problem);
   }
-  std::vector<Channel::Call> calls = channel_->exchange({action, payload}, timeout.value_or(this->timeout()));
-  if (std::ranges::any_of(calls, [&](const Channel::Call& call) { return call.action != action; }))
+  Calls calls = channel_->exchange(action, payload, timeout.value_or(this->timeout()), merge);
+  if (std::ranges::any_of(calls, [&](const Call& call) { return call.action != action; }))
     report_mismatch(calls);
-  std::vector<std::string> payloads;
-  payloads.reserve(calls.size());
-  for (Channel::Call& call : calls) payloads.push_back(std::move(call.payload));
-  return payloads;
+  Answers answers;
+  answers.reserve(calls.size());
+  for (Call& call : calls) answers.push_back(std::move(call.answer));
+  return answers;
+}
+
+void Group::connect_cpus() {
+  agree(kFirstOnCpu);
+  try {
+    auto transport = std::make_unique<CpuTransport>(*channel_, host_);
+    const std::lock_guard lock(cpu_mutex_);
+    cpu_ = std::move(transport);
+  } catch (const std::exception& error) {
+    abandon(error.what());
+    throw;
+  }
 }
 
 Transport& Group::transport(Device device) {
   static SoloTransport solo;
   if (world_size() == 1) return solo;
+  if (device.is_cpu() && cpu_ == nullptr) connect_cpus();
   if (device.is_cpu()) return *cpu_;
   check_device("ProcessGroup", device);
   if constexpr (kernels::kWithCuda) {
@@ -167,7 +180,8 @@ void Group::fail_waiting(const std::string& during) { channel_->investigate(duri
 
 void Group::abandon(const std::string& why, std::optional<int> culprit) noexcept {
   const int who = culprit.value_or(rank());
-  channel_->break_group(concat("rank ", who, " gave up in the middle of a collective call: ", why), who);
+  channel_->break_group({concat("rank ", who, " gave up in the middle of a collective call: ", why), who});
+  const std::lock_guard lock(cpu_mutex_);
   if (cpu_ != nullptr) cpu_->drain();
 }
 

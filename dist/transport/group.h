@@ -10,6 +10,8 @@
 // Example: if rank 0 passes "all_reduce(sum) of f32 [3] on cpu" and rank 1 "barrier", both throw a
 // `MismatchError` that quotes the two.
 
+#include <mutex>
+
 #include <lockstep/core/autograd/reducer.h>
 #include <lockstep/dist/transport/transport.h>
 #include <lockstep/kernels/runtime/fork.h>
@@ -17,6 +19,7 @@
 namespace lockstep::detail {
 
 class Channel;
+struct ControlTraffic;
 class CpuTransport;
 struct Job;
 
@@ -32,12 +35,13 @@ class Group {
   int local_rank() const;
   dist::Seconds timeout() const;
 
-  /// Collective, over the CPU channel: every rank's payload, by rank. If the ranks' actions differ, all throw
+  /// Collective, over the control channel: the ranks' payloads. If their actions differ, all throw
   /// `MismatchError`, which quotes each. `action` completes "rank 1 called ...".
-  std::vector<std::string> agree(const std::string& action, const std::string& payload = {},
-                                 std::optional<dist::Seconds> timeout = {});
+  Answers agree(const std::string& action, const std::string& payload = {}, const Merge& merge = {},
+                std::optional<dist::Seconds> timeout = {});
+  ControlTraffic control_traffic() const;
 
-  /// The first call for a GPU is collective.
+  /// The first call for the CPU, and the first for a GPU, is collective: it connects Gloo or NCCL.
   Transport& transport(Device device);
   /// Refuses a second GPU: ranks could not tell whether they mean the same communicator.
   void check_device(const char* op, Device device) const;
@@ -63,6 +67,7 @@ class Group {
   std::weak_ptr<Reducer> reducer;
 
  private:
+  void connect_cpus();
   /// Counts a call, and returns who carries it, or null if there is nothing to carry.
   Transport* begin_transfer(const Tensor& in);
 
@@ -71,7 +76,9 @@ class Group {
 
   ProcessMark process_;
   std::unique_ptr<Channel> channel_;
-  std::unique_ptr<CpuTransport> cpu_;  ///< null on one rank
+  std::string host_;      ///< this rank's address, as the others reach it
+  std::mutex cpu_mutex_;  ///< for setting `cpu_`, which `abandon` reads on any thread
+  std::unique_ptr<CpuTransport> cpu_;
   std::unique_ptr<Transport> gpu_;
   Device gpu_device_;
   int64_t bytes_ = 0;

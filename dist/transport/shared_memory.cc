@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
+#include <lockstep/dist/transport/gloo_mesh.h>
 #include <lockstep/dist/transport/shared_memory.h>
 #include <lockstep/kernels/runtime/environment.h>
 #include <lockstep/kernels/runtime/fail.h>
@@ -36,27 +37,31 @@ std::shared_ptr<char> map_block(const FileDescriptor& file, size_t bytes, int ac
 
 }  // namespace
 
-SharedMemory::SharedMemory(Channel& channel, size_t bytes) {
-  const char* op = "init_process_group";
+SharedMemory::SharedMemory(Channel& channel, const std::string& host, size_t bytes) {
   const Job& job = channel.job();
+  const auto exchange = [&](const std::string& payload, const Merge& merge) {
+    return channel.exchange(kFirstOnCpu, payload, job.timeout, merge);
+  };
+  const auto is_same_on_all = [&](const std::string& text) {
+    const Merge blank_if_unequal = [](const std::string& a, const std::string& b) { return a == b ? a : ""; };
+    return !exchange(text, blank_if_unequal).front().answer.payload.empty();
+  };
+  if (!is_same_on_all(host)) return;
+
   std::random_device entropy;
   const std::string name = concat("lockstep-", entropy(), '-', entropy());
   const FileDescriptor own = make_block(name, bytes);
-  const std::vector<Channel::Call> offers =
-      channel.exchange({op, concat(channel.host(), ' ', getpid(), ' ', own.get(), ' ', name)}, job.timeout);
-  for (int rank = 0; rank < job.world_size; ++rank) {
-    std::string host, their_name;
+  for (const Call& offer : exchange(concat(getpid(), ' ', own.get(), ' ', name), {})) {
+    std::string their_name;
     int64_t process = 0, number = 0;
-    std::istringstream(offers[rank].payload) >> host >> process >> number >> their_name;
-    if (host != channel.host()) break;
+    std::istringstream(offer.answer.payload) >> process >> number >> their_name;
     blocks_.push_back(
-        rank == job.rank
+        offer.answer.rank == job.rank
             ? map_block(own, bytes, PROT_READ | PROT_WRITE)
             : map_block(open_block(concat("/proc/", process, "/fd/", number), their_name), bytes, PROT_READ));
   }
   const bool has_all = std::ssize(blocks_) == job.world_size && std::ranges::count(blocks_, nullptr) == 0;
-  const std::vector<Channel::Call> answers = channel.exchange({op, has_all ? "all" : ""}, job.timeout);
-  if (std::ranges::count(answers, "all", &Channel::Call::payload) < job.world_size) blocks_.clear();
+  if (!is_same_on_all(has_all ? "all" : "")) blocks_.clear();
 }
 
 }  // namespace lockstep::detail

@@ -11,7 +11,7 @@ namespace lockstep::detail {
 class SharedMemory {
  public:
   /// Collective. It is usable on all ranks or on none.
-  SharedMemory(Channel& channel, size_t bytes);
+  SharedMemory(Channel& channel, const std::string& host, size_t bytes);
 
   bool is_usable() const { return !blocks_.empty(); }
   /// Only this rank's own can be written.

@@ -281,8 +281,9 @@ TEST_F(OverGloo, SixteenBitSumsRoundOnceIntegersWrapAndNanSpreads) {
 TEST_F(OverGloo, AgreeCarriesPayloadsLargerThanASocketsBuffer) {
   on_ranks(3, [](const ProcessGroup& group) {
     const auto payload = [](int rank) { return std::string(rank == 1 ? 12 << 20 : rank, "abcde"[rank]); };
-    const std::vector<std::string> payloads = group.impl().agree("a test", payload(group.rank()));
-    for (int rank = 0; rank < group.world_size(); ++rank) EXPECT_TRUE(payloads[rank] == payload(rank));
+    const detail::Answers answers = group.impl().agree("a test", payload(group.rank()));
+    for (int rank = 0; rank < group.world_size(); ++rank)
+      EXPECT_TRUE(payload_of(answers, rank) == payload(rank));
     const std::string too_large(group.rank() == 1 ? 64 << 20 : 0, 'x');
     EXPECT_TRUE(
         mismatches([&] { group.impl().agree("a test", too_large); }, {"rank 1 called a test with more"}));

@@ -6,8 +6,8 @@
 
 namespace lockstep::detail {
 
-std::vector<std::string> gather_from_all_ranks(const dist::ProcessGroup& group, const std::string& action,
-                                               const std::function<std::string()>& work) {
+Answers gather_from_all_ranks(const dist::ProcessGroup& group, const std::string& action,
+                              const std::function<std::string()>& work) {
   constexpr char kDone = '+';
   constexpr char kFailed = '-';
   std::exception_ptr failure;
@@ -20,7 +20,7 @@ std::vector<std::string> gather_from_all_ranks(const dist::ProcessGroup& group, 
     failure = std::current_exception();
     outcome = kFailed + std::string(error.what());
   }
-  std::vector<std::string> outcomes;
+  Answers outcomes;
   try {
     outcomes = group.impl().agree(action, outcome);
   } catch (const Error&) {
@@ -28,10 +28,10 @@ std::vector<std::string> gather_from_all_ranks(const dist::ProcessGroup& group, 
     if (!failure) throw;
   }
   if (failure) std::rethrow_exception(failure);
-  for (size_t rank = 0; rank < outcomes.size(); ++rank) {
-    const bool failed = outcomes[rank].starts_with(kFailed);
-    outcomes[rank].erase(0, 1);
-    if (failed) fail(outcomes[rank], " (on rank ", rank, ")");
+  for (auto& [rank, count, text] : outcomes) {
+    const bool failed = text.starts_with(kFailed);
+    text.erase(0, 1);
+    if (failed) fail(text, " (on rank ", rank, ")");
   }
   return outcomes;
 }

@@ -23,21 +23,21 @@ void LoaderPositions::note_step(const Prepared& prepared) {
   });
 }
 
-void LoaderPositions::compare(const std::vector<std::string>& by_rank) {
-  if (std::ranges::count(by_rank, by_rank.front()) == std::ssize(by_rank)) return;
+void LoaderPositions::compare(const Answers& answers) {
+  if (answers.size() == 1) return;
   std::map<std::string, std::vector<std::string>> positions;
-  for (const std::string& text : by_rank) {
-    std::istringstream lines(text);
+  for (const Answer& answer : answers) {
+    std::istringstream lines(answer.payload);
     for (std::string name, position; lines >> name >> std::ws && std::getline(lines, position);)
       positions[name].push_back(position);
   }
   for (const auto& [name, all] : positions) {
     const auto other =
         std::ranges::find_if(all, [&first = all.front()](const std::string& at) { return at != first; });
-    if (all.size() < by_rank.size() || other == all.end()) continue;
+    if (all.size() < answers.size() || other == all.end()) continue;
     throw dist::MismatchError(
         concat("step: the loader '", name, "' is at ", all.front(), " on rank 0 but at ", *other, " on rank ",
-               other - all.begin(),
+               answers[other - all.begin()].rank,
                ", so samples would be repeated or lost; take the same batches on all "
                "ranks, and give a rank that works alone a loader with {.sharded = false}"));
   }

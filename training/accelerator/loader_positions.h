@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include <lockstep/core/autograd/answer.h>
 #include <lockstep/training/accelerator/prepared.h>
 
 namespace lockstep::detail {
@@ -20,7 +21,7 @@ class LoaderPositions {
 
   /// Given each rank's lines, throws `MismatchError` if a loader that all have used stands at different
   /// places. One that only some have used, as for a preview, does not feed the step.
-  static void compare(const std::vector<std::string>& by_rank);
+  static void compare(const Answers& answers);
 
  private:
   std::map<std::string, int64_t> batches_at_step_;

@@ -65,13 +65,17 @@ Snapshot read_files(const fs::path& save, int rank) {
 /// As rank 0 sees them.
 std::vector<fs::path> agree_on_saves(const char* op, const dist::ProcessGroup& group, const fs::path& folder,
                                      bool report) {
-  std::istringstream lines(gather_from_all_ranks(group, op, [&] {
-                             std::string names;
-                             if (group.rank() != 0) return names;
-                             for (const std::string& name : find_saves(op, folder, report))
-                               names += name + '\n';
-                             return names;
-                           }).front());
+  std::istringstream lines(gather_from_all_ranks(group, op,
+                                                 [&] {
+                                                   std::string names;
+                                                   if (group.rank() != 0) return names;
+                                                   for (const std::string& name :
+                                                        find_saves(op, folder, report))
+                                                     names += name + '\n';
+                                                   return names;
+                                                 })
+                               .front()
+                               .payload);
   std::vector<fs::path> saves;
   for (std::string name; std::getline(lines, name);) saves.push_back(name.empty() ? folder : folder / name);
   return saves;
@@ -85,15 +89,19 @@ fs::path save_run(const RunState& run, SaveFolders& folders, const fs::path& fol
   Snapshot snapshot;
   run_on_all_ranks(run.group, concat("save_state at step ", run.steps, " of ", describe(run.prepared)),
                    [&] { snapshot = take_snapshot(run); });
-  const std::string name = gather_from_all_ranks(run.group, "save_state", [&] {
-                             if (is_first && folder.empty()) fail("save_state: the folder's name is empty");
-                             return is_first ? folders[folder].begin_save() : "";
-                           }).front();
+  const std::string name = gather_from_all_ranks(run.group, "save_state",
+                                                 [&] {
+                                                   if (is_first && folder.empty())
+                                                     fail("save_state: the folder's name is empty");
+                                                   return is_first ? folders[folder].begin_save() : "";
+                                                 })
+                               .front()
+                               .payload;
   const fs::path draft = draft_path(folder, name);
   try {
-    for (const std::string& digests :
+    for (const Answer& digests :
          gather_from_all_ranks(run.group, "save_state", [&] { return write_files(snapshot, draft); })) {
-      add_digests(snapshot.manifest, digests);
+      add_digests(snapshot.manifest, digests.payload);
     }
     run_on_all_ranks(run.group, "save_state", [&] {
       if (!is_first) return;
@@ -118,7 +126,7 @@ void load_run(const RunState& run, SaveFolders& folders, const fs::path& folder)
   std::vector<std::string> damaged;
   for (size_t i = 0; i < saves.size(); ++i) {
     Snapshot snapshot;
-    const std::vector<std::string> reports =
+    const Answers reports =
         gather_from_all_ranks(run.group, "load_state of " + describe(run.prepared), [&]() -> std::string {
           try {
             snapshot = read_files(saves[i], run.group.rank());
@@ -127,7 +135,7 @@ void load_run(const RunState& run, SaveFolders& folders, const fs::path& folder)
             return damage.what() + (run.group.rank() == 0 ? "" : concat(" on rank ", run.group.rank()));
           }
         });
-    const auto damage = std::ranges::find_if_not(reports, &std::string::empty);
+    const auto damage = std::ranges::find_if_not(reports, &std::string::empty, &Answer::payload);
     // A path that ends in a slash, or in a link, has the save's own name only once it is resolved.
     std::error_code ignored;
     const fs::path save = saves[i] == folder ? canonical(folder, ignored) : saves[i];
@@ -138,9 +146,9 @@ void load_run(const RunState& run, SaveFolders& folders, const fs::path& folder)
       return;
     }
     damaged.push_back(save.filename());
-    all_damage += (all_damage.empty() ? "" : "; ") + *damage;
+    all_damage += (all_damage.empty() ? "" : "; ") + damage->payload;
     if (run.group.rank() == 0 && i + 1 < saves.size())
-      std::cerr << concat("lockstep: ", *damage, "; trying '", saves[i + 1].string(), "' instead\n");
+      std::cerr << concat("lockstep: ", damage->payload, "; trying '", saves[i + 1].string(), "' instead\n");
   }
   fail("load_state: there is no intact save in '", folder.string(), "': ", all_damage);
 }

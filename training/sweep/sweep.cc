@@ -164,7 +164,7 @@ Outcome run_trial(const TrialFunction& function, const dist::ProcessGroup& group
   const auto report = [&group, leader, alive = std::weak_ptr(running)](double metric) {
     if (alive.expired()) fail("Trial::report: the trial has ended");
     const bool stops = leader != nullptr && leader->report(metric);
-    return !group.impl().agree("Trial::report", stops ? "stop" : "").front().empty();
+    return !group.impl().agree("Trial::report", stops ? "stop" : "").front().payload.empty();
   };
   const auto start = std::chrono::steady_clock::now();
   Outcome outcome = outcome_of([&] {
@@ -188,7 +188,7 @@ Outcome run_trial(const TrialFunction& function, const dist::ProcessGroup& group
 /// Collective: waits until every rank has left the trial, and returns why it failed, if it did.
 std::string leave_trial(const dist::ProcessGroup& group, int64_t number, const Outcome& outcome) {
   const std::string own = static_cast<char>(outcome.ending) + outcome.error.substr(0, kMaxErrorSize);
-  std::optional<std::vector<std::string>> all;
+  std::optional<Answers> all;
   while (!all) {
     try {
       all = group.impl().agree(concat("run_sweep, having left trial ", number), own);
@@ -197,9 +197,9 @@ std::string leave_trial(const dist::ProcessGroup& group, int64_t number, const O
       continue;
     }
   }
-  const auto cause = std::ranges::max_element(*all, {}, [](const std::string& text) { return text[0]; });
-  if (std::ranges::count(*all, *cause) == group.world_size()) return cause->substr(1);
-  return concat("rank ", cause - all->begin(), ": ", cause->substr(1));
+  const auto cause =
+      std::ranges::max_element(*all, {}, [](const Answer& answer) { return answer.payload[0]; });
+  return (all->size() == 1 ? "" : concat("rank ", cause->rank, ": ")) + cause->payload.substr(1);
 }
 
 /// Collective. A rank that is gone ends the sweep with the error that names it, and the trial is not

@@ -4,9 +4,9 @@
 
 #include <lockstep/core/creation.h>
 #include <lockstep/core/elementwise.h>
-#include <lockstep/core/joining.h>
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/modes.h>
+#include <lockstep/dist/transport/group.h>
 #include <lockstep/kernels/runtime/capture.h>
 #include <lockstep/training/metric.h>
 
@@ -82,25 +82,37 @@ void Metric::accumulate(const TensorOrScalar& sum, const TensorOrScalar& count) 
   sum_ = std::move(new_sum);
 }
 
-/// [ranks, 2], on the CPU.
-Tensor Metric::gather() const {
+/// The ranks' sums and counts: [ranks, 2], or if `summed` [1, 2]. They travel with the ranks' agreement, so
+/// that a job on GPUs does not have to connect Gloo for them.
+Tensor Metric::gather(bool summed) const {
+  using Row = std::array<double, 2>;
+  const detail::Merge add = [](const std::string& lower, const std::string& higher) {
+    const auto a = detail::from_payload<Row>(lower);
+    const auto b = detail::from_payload<Row>(higher);
+    const bool are_valid = is_count(a[1]) && is_count(b[1]);
+    return are_valid ? std::optional(detail::to_payload(Row{a[0] + b[0], a[1] + b[1]})) : std::nullopt;
+  };
   const auto modes = detail::plain_modes();
-  Tensor rows = stack(group_.all_gather(stack({sum_.to(Device::cpu()), count_.to(Device::cpu())})));
-  for (int rank = 0; rank < group_.world_size(); ++rank) {
-    if (!is_count(rows[rank][1].item()))
+  const std::string own = detail::to_payload(Row{sum_.item(), count_.item()});
+  std::vector<double> rows;
+  for (const auto& [rank, ranks, payload] : group_.impl().agree(
+           summed ? "Metric::compute" : "Metric::state_dict", own, summed ? add : detail::Merge())) {
+    const auto row = detail::from_payload<Row>(payload);
+    if (!is_count(row[1]))
       fail("Metric: rank ", rank, " added a count that was negative or not finite; reset() the metric");
+    for (int i = 0; i < (summed ? 1 : ranks); ++i) rows.insert(rows.end(), row.begin(), row.end());
   }
-  return rows;
+  return tensor(rows, {.dtype = DType::F64}).view({-1, 2});
 }
 
 double Metric::compute() const {
-  const auto [sum, count] = total(gather());
+  const auto [sum, count] = total(gather(true));
   return count == 0 ? kNan : sum / count;
 }
 
-double Metric::count() const { return total(gather())[1]; }
+double Metric::count() const { return total(gather(true))[1]; }
 
-StateDict Metric::state_dict() const { return {{"totals", gather()}}; }
+StateDict Metric::state_dict() const { return {{"totals", gather(false)}}; }
 
 void Metric::load_state_dict(const StateDict& state) {
   const char* op = "Metric::load_state_dict";

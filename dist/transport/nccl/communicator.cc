@@ -31,16 +31,14 @@ std::string make_offer(int rank) {
 }
 
 ncclUniqueId share_new_id(Group& group) {
-  const std::vector<std::string> offers =
-      group.agree("a first collective on a GPU", make_offer(group.rank()));
-  for (size_t rank = 0; rank < offers.size(); ++rank) {
-    const std::string& offer = offers[rank];
+  const Answers offers = group.agree("a first collective on a GPU", make_offer(group.rank()));
+  for (const auto& [rank, count, offer] : offers) {
     const bool fits =
         rank == 0 ? offer.size() == 1 + sizeof(ncclUniqueId) && offer[0] == kIdMark : offer.empty();
     if (!fits) fail("cannot start NCCL on rank ", rank, ": ", offer);
   }
   ncclUniqueId id;
-  std::memcpy(id.internal, &offers[0][1], sizeof id.internal);
+  std::memcpy(id.internal, &offers.front().payload[1], sizeof id.internal);
   return id;
 }
 

@@ -32,7 +32,9 @@ Verdict breaks(const std::function<void()>& action, const std::string& cause) {
 /// Made only once all processes are up, which may take longer than its timeout.
 ProcessGroup impatient_group() {
   const ProcessGroup patient = dist::init_process_group();
-  return dist::init_process_group({.timeout = kShort});
+  ProcessGroup group = dist::init_process_group({.timeout = kShort});
+  group.all_reduce(zeros({1}));  // connects Gloo
+  return group;
 }
 
 void stay_busy() {
@@ -106,7 +108,7 @@ TEST_F(FailureOverGloo, ASurvivorThatExitsFirstIsNotBlamed) {
   const auto body = [](int rank) {
     const ProcessGroup group = dist::init_process_group();
     const auto wait = [&] {
-      const pid_t first = std::stoi(group.impl().agree("a test", concat(getpid()))[0]);
+      const pid_t first = std::stoi(group.impl().agree("a test", concat(getpid())).front().payload);
       if (rank == 2) raise(SIGKILL);
       // Rank 1 looks only when both of the others are gone.
       while (rank == 1 && kill(first, 0) == 0) std::this_thread::sleep_for(std::chrono::milliseconds(5));
@@ -162,6 +164,7 @@ TEST_F(FailureOverGloo, ABarrierWithALongerTimeoutWaitsForWorkThatOneRankDoesAlo
 
 TEST_F(FailureOverGloo, ARankThatAbandonsItsWorkTellsTheOthersWhy) {
   on_ranks(3, [](const ProcessGroup& group) {
+    group.all_reduce(zeros({1}));  // connects Gloo
     const auto step = [&] {
       // Rank 0's transfer cannot finish, since rank 2 never starts it, so `abandon` has to stop it.
       if (group.rank() != 2) group.impl().start_all_reduce(zeros({1000}));
@@ -171,6 +174,54 @@ TEST_F(FailureOverGloo, ARankThatAbandonsItsWorkTellsTheOthersWhy) {
       group.barrier();
     };
     EXPECT_TRUE(breaks(step, "rank 0 gave up in the middle of a collective call: out of memory"));
+  });
+}
+
+// Of 13 ranks, not all are peers. Rank 8 relays the calls of ranks 9 to 12, and rank 0 those of all.
+constexpr int kRelayingRanks = 13;
+
+TEST_F(FailureOverGloo, AKilledRelayIsNamedByRanksThatHaveNoLinkToIt) {
+  for (const int victim : {0, 8}) {
+    const auto body = [&](int rank) {
+      const ProcessGroup group = dist::init_process_group();
+      const auto train = [&] {
+        group.all_reduce(zeros({100}));
+        if (rank == victim) raise(SIGKILL);
+        reduce_forever(group, zeros({100}));
+      };
+      EXPECT_TRUE(breaks(train, concat("rank ", victim, " died")));
+    };
+    on_processes(kRelayingRanks, body, victim);
+  }
+}
+
+TEST_F(FailureOverGloo, AStoppedRelayIsNamedAndThoseBehindItAreNot) {
+  const auto body = [](int rank) {
+    const ProcessGroup group = dist::init_process_group();
+    if (rank == 8) raise(SIGSTOP);
+    // Only rank 1 runs out of time, and it has no link to rank 8.
+    EXPECT_TRUE(
+        breaks([&] { group.barrier(rank == 1 ? kShort : Seconds(1000)); }, "rank 8 stalled: no answer"));
+  };
+  on_processes(kRelayingRanks, body, 8);
+}
+
+TEST_F(FailureOverGloo, BusyRanksAreNamedAndTheRelaysThatWaitForThemAreNot) {
+  on_processes(kRelayingRanks, [](int rank) {
+    const ProcessGroup group = dist::init_process_group();
+    const auto wait = [&] {
+      if (rank != 7 && rank != 10) group.barrier(rank == 1 ? kShort : Seconds(1000));
+      for (; true; std::this_thread::sleep_for(std::chrono::milliseconds(5))) group.impl().check();
+    };
+    EXPECT_TRUE(breaks(wait, "ranks 7 and 10 stalled: alive, but busy"));
+  });
+}
+
+TEST_F(FailureOverGloo, ARelayThatLeavesEarlyIsNamedByAll) {
+  on_processes(kRelayingRanks, [](int rank) {
+    const ProcessGroup group = dist::init_process_group();
+    if (rank == 8) return;
+    EXPECT_TRUE(breaks([&] { group.barrier(); }, "rank 8 left the group"));
   });
 }
 

@@ -2,9 +2,10 @@
 #include <csignal>
 #include <filesystem>
 #include <future>
+#include <thread>
 
 #include <lockstep/dist/control/job.h>
-#include <lockstep/dist/control/link.h>
+#include <lockstep/dist/control/listener.h>
 #include <lockstep/kernels/runtime/fail.h>
 
 #include "support/ranks.h"
@@ -129,6 +130,16 @@ TEST_F(Rendezvous, NamesARankThatDiesWhileTheOthersAreStarting) {
   }
   EXPECT_TRUE(throws([&] { start(options(2, 3)).get(); }, {"^rank 1 died"}));
   EXPECT_TRUE(throws([&] { master.get(); }, {"^rank 1 died"}));
+}
+
+TEST_F(Rendezvous, NamesARankZeroThatDiesWhileTheOthersWait) {
+  std::optional<Listener> listener(std::in_place, "secret", listen_on({master_}));
+  std::future<int> waiting = start(options(1, 3));
+  std::vector<Arrival> arrivals;
+  while (arrivals.empty()) arrivals = listener->admit(after(kPatience));
+  arrivals.front().link.send({Message::Kind::Welcome});
+  listener.reset();
+  EXPECT_TRUE(throws([&] { waiting.get(); }, {"^rank 0 died while the others were starting"}));
 }
 
 TEST_F(Rendezvous, SaysWhatIsWrongWithTheMastersPort) {
