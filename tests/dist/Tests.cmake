@@ -12,3 +12,8 @@ foreach(case IN ITEMS
            COMMAND bash ${CMAKE_CURRENT_LIST_DIR}/launcher_test.sh $<TARGET_FILE_DIR:lockstep-run> ${case})
   set_tests_properties(lockstep-run.${case} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77)
 endforeach()
+
+# One test for all cases, since they share a cluster.
+add_test(NAME slurm.runs_jobs
+         COMMAND bash ${CMAKE_CURRENT_LIST_DIR}/slurm_test.sh $<TARGET_FILE_DIR:lockstep-run>)
+set_tests_properties(slurm.runs_jobs PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77)
