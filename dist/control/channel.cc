@@ -54,7 +54,7 @@ Channel::~Channel() {
 void Channel::attach(int peer, Link link) {
   const Lock lock(mutex_);
   peers_.at(peer).link = std::move(link);
-  if (broken_) send(peer, {Kind::Failure, {failure_.cause, std::to_string(failure_.culprit)}});
+  if (broken_) send(peer, failure_message());
   wake();
 }
 
@@ -119,6 +119,7 @@ void Channel::handle(int rank, Message message) {
       progress_table_.add(message);
       break;
     case Kind::Failure:
+      others_outcomes_ = std::max(others_outcomes_, message.number(2));
       break_group_locked({message.text(0), static_cast<int>(message.number(1))});
       break;
     case Kind::Goodbye:
@@ -197,6 +198,7 @@ void Channel::pass_up() {
 void Channel::pass_down(Message outcome) {
   for (const int child : children_ | std::views::reverse) send(child, outcome);
   outcome_ = decode(std::move(outcome), 0);
+  ++outcomes_;
 }
 
 std::map<int, std::string> Channel::exchange_with_peers(const std::string& action,
@@ -219,6 +221,13 @@ void Channel::await(Lock& lock, const std::string& action, dist::Seconds timeout
       break_if_a_peer_died();
     return awaited.empty() || broken_;
   });
+  // News of a failure can overtake the outcome of the call before it, which must still end alike on all
+  // ranks.
+  if (others_outcomes_ > outcomes_) {
+    const Link& parent = peers_.at(parent_of(job_.rank)).link;
+    wait_until(changed_, lock, after(kAnswerTime), [&] { return !outcome_.empty() || !parent.is_open(); });
+    awaited = peers_where(is_awaited);
+  }
   // A rank 0 that could not pass its call on awaits nobody.
   if (awaited.empty() && own_call_.empty()) return;
   find_culprit(lock, timeout);
@@ -304,10 +313,16 @@ void Channel::break_if_a_peer_died() {
       {concat("rank ", *first_dead_, " died: it was killed, crashed or lost its connection"), *first_dead_});
 }
 
+Message Channel::failure_message() const {
+  return {Kind::Failure,
+          {failure_.cause, std::to_string(failure_.culprit),
+           std::to_string(std::max(outcomes_, others_outcomes_))}};
+}
+
 void Channel::break_group_locked(const Failure& failure) {
   if (broken_) return;
   failure_ = failure;
-  send_to_peers({Kind::Failure, {failure.cause, std::to_string(failure.culprit)}});
+  send_to_peers(failure_message());
   if (!job_.launcher_mailbox.empty() && failure.culprit >= 0)
     post_to_mailbox(job_.launcher_mailbox, std::to_string(failure.culprit));
   broken_ = true;

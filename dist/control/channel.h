@@ -103,6 +103,7 @@ class Channel {
   /// Breaks the group if a peer left with fewer calls than this rank has made, and sends `Release` when due.
   void check_departed_ranks();
   void break_if_a_peer_died();
+  Message failure_message() const;
   void break_group_locked(const Failure& failure);
   /// Adds this rank's rows to `progress_table_`, and sends the table's news if they are due.
   void report_progress();
@@ -118,6 +119,8 @@ class Channel {
 
   Progress progress_;
   int64_t transfers_ = 0;
+  int64_t outcomes_ = 0;         ///< the calls of `exchange` that have ended here
+  int64_t others_outcomes_ = 0;  ///< the most that any rank had, of those that have sent `Failure`
   // Of the `exchange` at hand.
   Calls own_call_;  ///< until it is passed up
   Merge merge_;

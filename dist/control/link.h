@@ -20,7 +20,7 @@ struct Message {
     Outcome,             ///< the calls of all ranks
     Note,                ///< a text for this peer alone
     Progress,            ///< rows of a `ProgressTable`
-    Failure,             ///< what broke the group, the rank at fault
+    Failure,             ///< what broke the group, the rank at fault, and how many outcomes some rank has had
     Goodbye,             ///< calls made, transfers finished
     Release,             ///< answers `Goodbye`: the sender has finished as many transfers
   };
