@@ -27,6 +27,8 @@ constexpr int kDefaultPort = 29500;
 /// After an interrupt, one rank may exit with an error status while another is still saving.
 constexpr Seconds kTimeToSave{300};
 constexpr int kInterruptsToKill = 3;
+/// The usual status of a program that an interrupt has stopped.
+constexpr int kStopped = 128 + SIGINT;
 
 std::string random_text() {
   std::random_device source;
@@ -188,6 +190,14 @@ class Supervisor {
   }
 
   int report() const {
+    const auto has_stopped = [&](int rank) {
+      const int status = *ranks_.at(rank).status();
+      return WIFEXITED(status) && WEXITSTATUS(status) == kStopped;
+    };
+    if (interrupts_ > 0 && !terminated_ && std::ranges::all_of(failed_, has_stopped)) {
+      say("the ranks stopped on request");
+      return kStopped;
+    }
     // A rank that throws tells the others as it unwinds, so they may well exit before it does.
     const std::optional<int> culprit = blamed_rank();
     const int rank = culprit && std::ranges::count(failed_, *culprit) != 0 ? *culprit : failed_.front();
