@@ -3,6 +3,7 @@
 // brings the other stages itself. For the same ids, so do we.
 
 #include <algorithm>
+#include <set>
 
 #include <lockstep/core/io/atomic_file.h>
 #include <lockstep/core/io/files.h>
@@ -115,10 +116,10 @@ class TokenizerBuilder {
   void use_description() {
     const char* name = has(kDescription) ? kDescription : has(kSpiece) ? kSpiece : kVocabulary;
     if (!has(name) || (name == kVocabulary && !has(kMerges))) {
-      fail(folder_.string(), " has neither ", kDescription, " nor ", kSpiece,
-           "; copy them from the model that this one was ",
-           "trained from. Of a tokenizer.model, "
-           "AutoTokenizer.from_pretrained(folder).save_pretrained(folder) makes one");
+      fail(folder_.string(), " has neither ", kDescription, " nor ", kSpiece, " nor ", kVocabulary, " with ",
+           kMerges, "; copy them from the model that this one was trained from. ",
+           "If it has only a tokenizer.model, convert that in Python: "
+           "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)");
     }
     if (name != kDescription) family_ = name == kSpiece ? "T5" : "GPT2";
     in_file(name, [&] {
@@ -233,6 +234,40 @@ class TokenizerBuilder {
     stages_.added.add(token, id, stages_.vocabulary, stages_.normalizer);
   }
 
+  static Json content_of(const Json& token) { return token.is_object() ? member(token, "content") : token; }
+
+  /// The tokens that have a role, such as `eos_token`, each once and in the order in which they get ids.
+  static std::vector<Json> tokens_with_roles(const Json& named) {
+    constexpr std::array kFirst{"bos_token", "eos_token", "unk_token", "sep_token",
+                                "pad_token", "cls_token", "mask_token"};
+    std::vector<Json> tokens;
+    for (const char* key : kFirst) {
+      if (!member(named, key).is_null()) tokens.push_back(named[key]);
+    }
+    for (const auto& [key, token] : named.items()) {
+      // CodeLlama's fill_token only marks a place in a prompt, and is not in its vocabulary.
+      const bool is_role = key.ends_with("_token") && key != "fill_token" && token.is_string();
+      if (is_role && std::ranges::find(kFirst, key) == kFirst.end()) tokens.push_back(token);
+    }
+    return tokens;
+  }
+
+  std::vector<Json> special_tokens_without_roles(const Json& named) const {
+    std::vector<Json> tokens;
+    for (const char* key : {"additional_special_tokens", "extra_special_tokens"})
+      tokens.insert(tokens.end(), member(named, key).begin(), member(named, key).end());
+    for (int64_t n = 0; family_ == "T5" && n < extra_ids_; ++n) tokens.emplace_back(sentinel(n));
+    return tokens;
+  }
+
+  void add_older_files_tokens(const std::vector<Json>& specials) {
+    std::set<Json> special_texts;
+    for (const Json& token : specials) special_texts.insert(content_of(token));
+    const Json listed = parsed(kAddedTokens);
+    for (const auto& [text, id] : listed.items())
+      add({{"content", text}, {"special", special_texts.contains(text)}}, id);
+  }
+
   /// Those with ids come first, so that the others get free ones.
   void add_tokens() {
     in_file(kSettings, [&] {
@@ -248,31 +283,14 @@ class TokenizerBuilder {
     if (is_older) in_file(kSpecialTokens, [&] { named = parsed(kSpecialTokens); });
     for (const Json& source : {settings_, special_tokens_of_class()})
       named.insert(source.begin(), source.end());
-    std::vector<Json> specials;
-    for (const char* key :
-         {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) {
-      if (!member(named, key).is_null()) specials.push_back(named[key]);
-    }
-    for (const auto& [key, token] : named.items()) {
-      // CodeLlama's fill_token only marks a place in a prompt, and is not in its vocabulary.
-      if (key.ends_with("_token") && key != "fill_token" && token.is_string()) specials.push_back(token);
-    }
-    const size_t by_role = specials.size();
-    for (const char* key : {"additional_special_tokens", "extra_special_tokens"})
-      specials.insert(specials.end(), member(named, key).begin(), member(named, key).end());
-    for (int64_t n = 0; family_ == "T5" && n < extra_ids_; ++n) specials.emplace_back(sentinel(n));
+    const std::vector<Json> with_roles = tokens_with_roles(named);
+    std::vector<Json> specials = special_tokens_without_roles(named);
+    specials.insert(specials.begin(), with_roles.begin(), with_roles.end());
 
-    const auto content_of = [](const Json& token) {
-      return token.is_object() ? member(token, "content") : token;
-    };
-    in_file(kAddedTokens, [&] {
-      const Json listed = is_older ? parsed(kAddedTokens) : Json::object();
-      for (const auto& [text, id] : listed.items())
-        add({{"content", text}, {"special", std::ranges::count(specials, Json(text), content_of) > 0}}, id);
-    });
+    if (is_older) in_file(kAddedTokens, [&] { add_older_files_tokens(specials); });
     in_file(kSettings, [&] {
       for (const Json& token : specials) add(token);
-      for (size_t i = 0; i < by_role; ++i) stages_.added.make_special(content_of(specials[i]));
+      for (const Json& token : with_roles) stages_.added.make_special(content_of(token));
       if (family_ == "T5") end_token_ = stages_.added.find(content_of(named["eos_token"]).get<std::string>());
       if (end_token_ == kNoToken) fail("the eos_token is empty");
     });
