@@ -18,6 +18,9 @@ target_link_libraries(pretrained PRIVATE language_model_objects samples_fine_tun
 add_executable(data_parallel_step data_parallel_step.cc)
 target_link_libraries(data_parallel_step PRIVATE samples_common)
 
+add_executable(sharding sharding.cc)
+target_link_libraries(sharding PRIVATE samples_common)
+
 # What compare.py and compare_pretrained.py run.
 add_custom_target(bench DEPENDS pretrained workloads scaling data_parallel_step lockstep-run)
 

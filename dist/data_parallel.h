@@ -15,6 +15,10 @@ struct DataParallelOptions {
   double bucket_cap_mb = 25;
   /// Sends f32 gradients as bf16: half the traffic, and sums that keep 8 significant bits.
   bool bf16_compression = false;
+  /// Each rank keeps the optimizer state of only its share of the parameters, and updates only that share.
+  /// The results are the same. `Tensor::grad()` then refuses a gradient that has been reduced, and an
+  /// optimizer's `state_dict` is collective.
+  bool shard_optimizer = false;
 };
 
 /// Keeps a model equal on all ranks for as long as this object lives. The model is used as before, and its

@@ -74,7 +74,10 @@ double Optimizer::scheduled_lr(size_t group) const {
 int64_t Optimizer::applied_steps() const { return impl().read_status("applied_steps").applied; }
 int64_t Optimizer::skipped_steps() const { return impl().read_status("skipped_steps").skipped; }
 StateDict Optimizer::state_dict() const {
-  StateDict state = impl().shared_state();
+  StateDict state = impl().shared_state([](const Shape& /*shape*/, DType /*dtype*/, const auto& gather) {
+    return gather("state_dict of a sharded optimizer, which is collective, as is Accelerator::save_state")
+        .to(Device::cpu());
+  });
   for (auto& [key, value] : state) value = value.clone();
   detail::add_names(state, impl());
   return state;

@@ -23,9 +23,9 @@ namespace lockstep::optim {
 struct ParamGroup {
   std::vector<Tensor> params = {};
   std::optional<double> lr = {};
-  std::optional<std::array<double, 2>> betas = {};  ///< Adam and AdamW
-  std::optional<double> eps = {};                   ///< Adam and AdamW
-  std::optional<double> momentum = {};              ///< SGD
+  std::optional<std::array<double, 2>> betas = {};  ///< Adam, AdamW and optimizers of your own
+  std::optional<double> eps = {};                   ///< all but SGD and Adafactor
+  std::optional<double> momentum = {};              ///< SGD, RMSprop, Muon and optimizers of your own
   std::optional<double> weight_decay = {};
 };
 
@@ -102,6 +102,8 @@ class Optimizer {
   /// A copy of the state. For the i-th parameter: "i.step" and, once they exist, its moments under
   /// PyTorch's names, such as "i.exp_avg", and "i.name", "i.namesake" and "i.group", which identify it. Also
   /// "applied_steps", "skipped_steps", "consecutive_skips", and "lr" per group.
+  /// With `shard_optimizer` it is collective, and gathers all moments into each rank's host memory, which
+  /// `Accelerator::save_state` avoids.
   StateDict state_dict() const;
   /// Matches parameters by name where both sides have names, and else by position. The state's learning rates
   /// replace the optimizer's, and a line on stderr says so if they differ. On an error nothing has been
@@ -122,6 +124,7 @@ class Optimizer {
   /// Updates one parameter with ordinary ops, which are not recorded. It should read nothing on the host, and
   /// keep all that changes in `state`: a GPU calls it in a skipped step too, and then puts the old values
   /// back, and a `CudaGraph` replays its ops without calling it. If it throws, the step has changed nothing.
+  /// With `shard_optimizer`, only one rank calls it for each parameter.
   virtual void update(const ParamUpdate& step) const;
 
   std::unique_ptr<detail::OptimizerImpl> impl_;

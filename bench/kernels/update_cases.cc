@@ -1,6 +1,6 @@
 // The kernels between a backward pass and the new weights.
 
-#include <lockstep/kernels/calls/update.h>
+#include <lockstep/kernels/calls/copy_pieces.h>
 #include <lockstep/kernels/runtime/fail.h>
 
 #include "cases.h"
@@ -14,6 +14,7 @@ using lockstep::detail::concat;
 constexpr int64_t kNormBytes = 4;
 constexpr int64_t kScaleBytes = 8;
 constexpr int64_t kUpdateBytes = 30;
+constexpr int64_t kUnpackBytes = 10;
 
 /// `count` f32 tensors of `numel` elements each.
 struct Parameters {
@@ -75,6 +76,19 @@ Launch clip(Arrays& arrays, Parameters parameters) {
   return arrays.launcher(kernels::ChunkNorms{table}, call);
 }
 
+/// As a sharded step unpacks the other ranks' weights.
+Launch copy_pieces(Arrays& arrays, Parameters parameters) {
+  const auto [count, numel] = parameters;
+  const int64_t chunks = kernels::ceil_div(numel, kernels::kChunk);
+  const auto* staged = static_cast<float*>(arrays.random(DType::F32, count * numel));
+  auto* weights = arrays.zeros<float>(count * numel);
+  auto* copies = arrays.zeros<uint16_t>(count * numel);
+  std::vector<kernels::CopiedPiece> pieces(count);
+  for (int64_t i = 0; i < count; ++i)
+    pieces[i] = {weights + i * numel, staged + i * numel, copies + i * numel, numel, i * chunks};
+  return arrays.launcher(kernels::CopyPieces{arrays.upload(pieces.data(), count), count, count * chunks});
+}
+
 Case accumulate(DType dtype, int64_t numel) {
   return {concat("unscale_accumulate/", dtype, '/', numel), numel * (element_size(dtype) + 8),
           [=](Arrays& arrays) {
@@ -107,6 +121,8 @@ Cases update_cases(const Sizes& sizes) {
        }},
       {name("clip", large), numel * (kNormBytes + kScaleBytes),
        [=](Arrays& arrays) { return clip(arrays, large); }},
+      {name("copy_pieces", small), numel * kUnpackBytes,
+       [=](Arrays& arrays) { return copy_pieces(arrays, small); }},
       accumulate(DType::F16, numel),
       accumulate(DType::F32, numel),
   };

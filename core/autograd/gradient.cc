@@ -8,12 +8,14 @@ namespace lockstep::detail {
 Gradient::State Gradient::own_state() const {
   if (state_ != State::Reduced) return state_;
   if (!ranks_.weighted) return State::Sum;
-  return total_.get() ? State::WeightedSum : State::Empty;  // a rank without a weight has no share
+  // A rank without a weight has no share of a whole sum.
+  return total_.get() || piece_ ? State::WeightedSum : State::Empty;
 }
 
 const Tensor& Gradient::divisor() const {
   static const Tensor none;
-  return state_ == State::Reduced ? ranks_.total : state_ == State::WeightedSum ? total_.get()->sum : none;
+  if (state_ == State::Reduced) return ranks_.total;
+  return state_ == State::WeightedSum && total_.get() ? total_.get()->sum : none;
 }
 
 LossScale* Gradient::scale_without_step() const {
@@ -32,9 +34,8 @@ const Tensor& Gradient::buffer() {
 void Gradient::note_contribution(bool weighted) {
   known_version_ = ++version(values_);
   spoiled_ = false;
-  if (!is_empty()) return;
-  state_ = weighted ? State::WeightedSum : State::Sum;
-  if (weighted) total_ = group_->total;
+  if (weighted && !total_.get()) total_ = group_->total;
+  if (is_empty()) state_ = weighted ? State::WeightedSum : State::Sum;
 }
 
 void Gradient::note_scale(const std::shared_ptr<LossScale>& scale) {
@@ -48,6 +49,7 @@ void Gradient::assign(const Tensor& gradient) {
   state_ = State::Sum;
   spoiled_ = false;
   total_ = {};
+  forget_piece();
 }
 
 void Gradient::clear(bool ends_accumulation) {
@@ -57,6 +59,7 @@ void Gradient::clear(bool ends_accumulation) {
   spoiled_ = false;
   total_ = {};
   ranks_ = {};
+  forget_piece();
   scales_.clear();
 }
 
@@ -92,9 +95,16 @@ void Gradient::begin_reduction(bool weighted) {
   if (weighted) total_ = own_total();
 }
 
-void Gradient::finish_reduction(const RankWeights& weights) {
+void Gradient::finish_reduction(const RankWeights& weights, std::optional<Piece> piece) {
   state_ = State::Reduced;
   ranks_ = weights;
+  piece_ = piece;
+  joint_norms_ = {};
+}
+
+void Gradient::forget_piece() {
+  piece_.reset();
+  joint_norms_ = {};
 }
 
 void Gradient::take_own_share() {
@@ -102,6 +112,11 @@ void Gradient::take_own_share() {
   const auto modes = plain_modes();
   if (own_state() == State::Empty) {
     scales_.clear();
+  } else if (piece_) {
+    const Tensor flat = values_.view({values_.numel()});
+    flat.slice(0, 0, piece_->begin).zero_();
+    flat.slice(0, piece_->begin + piece_->size, flat.numel()).zero_();
+    known_version_ = version(values_);
   } else {
     values_.mul_(map<formula::DivOrZero>("backward", {ranks_.own, ranks_.total}, values_.dtype()));
     known_version_ = version(values_);

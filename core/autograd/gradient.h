@@ -8,9 +8,13 @@
 //
 //   Empty --backward--> Sum or WeightedSum --reduction--> Reduced --clear--> Empty
 //                              ^----------take_own_share-----'
+//
+// The one exception is a gradient that `is_partial`: a sharded reduction (sharding.h) leaves each rank the
+// sum of only the piece that it owns.
 
 #include <lockstep/core/autograd/loss_scale.h>
 #include <lockstep/core/autograd/node.h>
+#include <lockstep/core/autograd/sharding.h>
 #include <lockstep/core/autograd/weight_total.h>
 
 namespace lockstep::detail {
@@ -57,6 +61,16 @@ class Gradient {
   /// Whether it holds a part of a backward that failed, and so must not be used.
   bool is_spoiled() const { return spoiled_ && !is_edited(); }
 
+  /// Whether it holds a piece of a sum over ranks, whose other pieces are on the others. If it is still
+  /// `Reduced`, its other elements mean nothing. After `take_own_share`, only the sum of all ranks'
+  /// `values()` does.
+  bool is_partial() const { return piece_.has_value(); }
+  const std::optional<Piece>& piece() const { return piece_; }
+  /// Set at times for a partial sum: a tensor that is finite only if all ranks' pieces are. If the gradient
+  /// is dropped without a step, that lets all ranks adjust its loss scale alike, as they would for a whole
+  /// sum.
+  const Tensor& joint_norms() const { return joint_norms_; }
+
   // Writing.
 
   /// `values()`, allocated if need be, for a kernel that overwrites an empty gradient and adds to any other.
@@ -92,18 +106,26 @@ class Gradient {
 
   /// Makes `values()` this rank's share, ready to be summed over the ranks: zeros if it has none.
   void begin_reduction(bool weighted);
-  /// `values()` now holds that sum.
-  void finish_reduction(const RankWeights& weights);
+  /// `values()` now holds that sum, or only a `piece` of it.
+  void finish_reduction(const RankWeights& weights, std::optional<Piece> piece);
+  /// The other ranks' pieces have been written into `values()`.
+  void note_gathered() { forget_piece(); }
+  void note_joint_norms(const Tensor& norms) { joint_norms_ = norms; }
   /// Turns a sum over ranks back into a part of it, in proportion to this rank's weight, so that more can be
-  /// added and the next reduction is right. With weights 1 and 3 and a sum of 8, the ranks get 2 and 6.
+  /// added and the next reduction is right. With weights 1 and 3 and a sum of 8, the ranks get 2 and 6. Of a
+  /// partial sum, each rank keeps its piece and has zeros elsewhere.
   void take_own_share();
 
  private:
+  void forget_piece();
+
   const Node& leaf_;
   State state_ = State::Empty;
   Tensor values_;
-  TotalInUse total_;   ///< set in `WeightedSum`, and in `Reduced` if this rank had a weight
+  TotalInUse total_;   ///< in `WeightedSum` and `Reduced`, if this rank has had a weight
   RankWeights ranks_;  ///< in `Reduced`
+  std::optional<Piece> piece_;
+  Tensor joint_norms_;
   std::shared_ptr<TotalGroup> group_;
   std::vector<std::shared_ptr<LossScale>> scales_;
   std::weak_ptr<LossScale> latest_scale_;

@@ -37,13 +37,20 @@ void Leaf::clear_grad() {
 }
 
 void Leaf::zero_grad() {
-  if (LossScale* scale = gradient.scale_without_step())
-    scale->settle_without_step(gradient.values(), was_written_since_backward());
+  if (LossScale* scale = gradient.scale_without_step()) {
+    const bool was_updated = was_written_since_backward();
+    if (gradient.joint_norms().defined()) scale->settle_without_step(gradient.joint_norms(), was_updated);
+    scale->settle_without_step(gradient.values(), was_updated);
+  }
   clear_grad();
 }
 
 void Leaf::check_gradient_is_whole(const char* op) const {
   if (!gradient.is_spoiled()) return;
+  if (gradient.is_partial() && reducer == nullptr) {
+    fail(op, ": this rank has only its share of the gradient of ", describe("a tensor"),
+         ", from a DataParallel with shard_optimizer that has ended; call zero_grad() and compute it again");
+  }
   fail(op, ": the gradient of ", describe("a tensor"),
        " comes from a backward that failed part of the way; call zero_grad() and compute it again");
 }

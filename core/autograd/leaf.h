@@ -44,7 +44,7 @@ struct Leaf : Node {
   void clear_grad();
   /// The same at the user's request. If no step has seen the gradient, it still adjusts its loss scale.
   void zero_grad();
-  /// Refuses `op` if a backward that failed has spoiled the gradient.
+  /// Refuses `op` if the gradient is spoiled: by a backward that failed, or by the loss of its other pieces.
   void check_gradient_is_whole(const char* op) const;
 
   /// Remembers the values' version, by which `was_written_since_backward` recognises an update by hand.
@@ -57,6 +57,7 @@ struct Leaf : Node {
   bool frozen = false;         ///< by `Module::freeze`
   Reducer* reducer = nullptr;  ///< set while a `DataParallel` of several ranks covers it
   bool local = false;          ///< meant to differ between ranks
+  LeafShard shard;
 
   Gradient gradient{*this};
   HalfCopy half_copy;

@@ -245,7 +245,7 @@ std::string make_header(const char* op, const NamedTensors& tensors,
 
 void detail::write_safetensors(const char* op, const StateDict& tensors, const std::filesystem::path& path,
                                const std::map<std::string, std::string>& metadata,
-                               const ByteObserver& observe) {
+                               const ByteObserver& observe, const Placeholders& placeholders) {
   for (const auto& [name, tensor] : tensors) {
     if (!tensor.defined()) refuse_to_save(op, path, "tensor '", name, "' is undefined");
     if (name == kMetadataKey) refuse_to_save(op, path, "the name ", kMetadataKey, " is reserved");
@@ -265,7 +265,7 @@ void detail::write_safetensors(const char* op, const StateDict& tensors, const s
   write(header.data(), header.size());
   for (const auto& [name, tensor] : ordered) {
     if (tensor.numel() == 0) continue;
-    const Tensor host = tensor.detach().contiguous().to(Device::cpu());
+    const Tensor host = placeholders.read(tensor, 0, tensor.numel()).to(Device::cpu());
     write(data(host), byte_size(host));
   }
   file.commit();

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <functional>
 
-#include <lockstep/core/tensor.h>
+#include <lockstep/core/io/placeholders.h>
 
 namespace lockstep::detail {
 
@@ -36,6 +36,7 @@ using ByteObserver = std::function<void(const void* bytes, size_t size)>;
 /// `save_safetensors`, which holds one tensor on the host at a time. `op` starts its errors, and `observe`,
 /// if set, sees all the file's bytes in order.
 void write_safetensors(const char* op, const StateDict& tensors, const std::filesystem::path& path,
-                       const std::map<std::string, std::string>& metadata, const ByteObserver& observe);
+                       const std::map<std::string, std::string>& metadata, const ByteObserver& observe,
+                       const Placeholders& placeholders = {});
 
 }  // namespace lockstep::detail

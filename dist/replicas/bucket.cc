@@ -1,15 +1,11 @@
 #include <algorithm>
 
 #include <lockstep/dist/replicas/bucket.h>
+#include <lockstep/dist/replicas/bucket_layout.h>
 #include <lockstep/dist/transport/group.h>
 #include <lockstep/kernels/math/element.h>
 
 namespace lockstep::detail {
-namespace {
-
-constexpr int64_t kSliceAlignment = 16;  // elements: a cache line, and whole vector accesses on a GPU
-
-}  // namespace
 
 bool Bucket::Slice::is_reduced() const {
   const Gradient& gradient = leaf->gradient;
@@ -19,14 +15,19 @@ bool Bucket::Slice::is_reduced() const {
   return total == counted && (total == nullptr || version(total->sum) == counted_version);
 }
 
-Bucket::Bucket(std::vector<Slice> slices, bool bf16_compression) : slices_(std::move(slices)) {
+Bucket::Bucket(std::vector<Slice> slices, bool bf16_compression)
+    : slices_(std::move(slices)), scattered_(is_scattered(*slices_.front().leaf)) {
   const Device device = slices_.front().leaf->device;
   const DType dtype = kernels::compute_dtype(slices_.front().leaf->dtype);
   compress_ = bf16_compression && dtype == DType::F32;
-  std::vector<int64_t> offsets{0};
-  for (const Slice& slice : slices_)
-    offsets.push_back(offsets.back() + kernels::round_up(slice.leaf->shape.numel(), kSliceAlignment));
-  flat_ = allocate("DataParallel", std::max(offsets.back(), kSliceAlignment), dtype, device);
+  const ShardGroup* shards = slices_.front().leaf->shard.group;
+  const int ranks = scattered_ ? shards->world_size() : 1;
+  std::vector<int64_t> sizes;
+  sizes.reserve(slices_.size());
+  for (const Slice& slice : slices_) sizes.push_back(slice.leaf->shape.numel());
+  const auto [offsets, per_rank] = lay_out_bucket(sizes, ranks);
+  share_ = {scattered_ ? shards->rank() * per_rank : 0, per_rank};
+  flat_ = allocate("DataParallel", ranks * per_rank, dtype, device);
   own_weights_ = allocate("DataParallel", std::ssize(slices_), DType::F64, device);
   total_weights_ = allocate("DataParallel", std::ssize(slices_), DType::F64, device);
   kernels::runtime(device).zero(data(flat_), byte_size(flat_));
@@ -38,12 +39,15 @@ Bucket::Bucket(std::vector<Slice> slices, bool bf16_compression) : slices_(std::
                         flat_.impl().storage);
     slice.reduction = {.own = own_weights_[i], .total = total_weights_[i]};
     leaf.gradient.move_into(slice.grad);
+    leaf.shard.bucket = slices_.front().member;
+    if (scattered_) leaf.shard.sharding = {offsets[i], per_rank};
   }
 }
 
 bool Bucket::is_intact() const {
-  return std::ranges::all_of(slices_, [](const Slice& slice) {
-    return slice.leaf->trainable() && slice.leaf->gradient.values().is_same(slice.grad);
+  return std::ranges::all_of(slices_, [&](const Slice& slice) {
+    return slice.leaf->trainable() && slice.leaf->gradient.values().is_same(slice.grad) &&
+           is_scattered(*slice.leaf) == scattered_;
   });
 }
 
@@ -85,14 +89,24 @@ void Bucket::start(Group& group) {
   }
   weights_count_ranks_ = !weighted;
   if (compress_) on_wire_ = flat_.to(DType::BF16);
-  group.start_all_reduce(compress_ ? on_wire_ : flat_);
+  const Tensor& wire = compress_ ? on_wire_ : flat_;
+  scattered_ ? group.start_reduce_scatter(own_share(wire), wire, dist::ReduceOp::Sum)
+             : group.start_all_reduce(wire);
+}
+
+Tensor Bucket::own_share(const Tensor& array) const {
+  return array.slice(0, share_.begin, share_.begin + share_.size);
 }
 
 void Bucket::finish() {
-  if (compress_) flat_.copy_(std::exchange(on_wire_, {}));
+  if (compress_) own_share(flat_).copy_(own_share(std::exchange(on_wire_, {})));
   for (const Slice& slice : slices_) {
     ++version(slice.grad);
-    if (slice.content != Content::Nothing) slice.leaf->gradient.finish_reduction(slice.reduction);
+    if (slice.content == Content::Nothing) continue;
+    const LeafShard& shard = slice.leaf->shard;
+    std::optional<Piece> piece;
+    if (scattered_) piece = shard.sharding.piece_of(shard.group->rank(), slice.grad.numel());
+    slice.leaf->gradient.finish_reduction(slice.reduction, piece);
   }
 }
 

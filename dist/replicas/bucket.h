@@ -5,6 +5,9 @@
 // backward writes them and the optimizer reads them.
 //
 // The invariant: all ranks have the same buckets, with the same leaves in the same order.
+//
+// With `shard_optimizer` a bucket is *scattered*: a reduce-scatter leaves each rank the sum of only its share
+// (bucket_layout.h). Parameters whose optimizer needs whole tensors have ordinary buckets even then.
 
 #include <lockstep/core/autograd/leaf.h>
 
@@ -32,12 +35,17 @@ class Bucket {
     bool is_reduced() const;
   };
 
-  /// Moves the gradients in. The leaves share a device and a gradient dtype.
+  /// Moves the gradients in. The leaves share a device, a gradient dtype and `is_scattered`.
   Bucket(std::vector<Slice> slices, bool bf16_compression);
+  /// Whether that leaf belongs in a scattered bucket.
+  static bool is_scattered(const Leaf& leaf) {
+    return leaf.shard.group != nullptr && !leaf.shard.stays_whole;
+  }
+  bool is_scattered() const { return scattered_; }
 
   std::span<Slice> slices() { return slices_; }
   std::span<const Slice> slices() const { return slices_; }
-  /// Whether each leaf is still trainable and still keeps its gradient here.
+  /// Whether each leaf is still trainable, still keeps its gradient here, and still belongs here.
   bool is_intact() const;
 
   /// Starts to sum the slices whose `content` the ranks have agreed on.
@@ -47,9 +55,13 @@ class Bucket {
 
  private:
   void record_weights();
+  /// The part of `flat_`, or of its compressed copy, whose sum this rank gets.
+  Tensor own_share(const Tensor& array) const;
 
   std::vector<Slice> slices_;
   bool compress_;
+  bool scattered_;
+  Piece share_;  ///< this rank's, of `flat_`
   Tensor flat_;
   Tensor on_wire_;  ///< in place of `flat_`, while it travels compressed
   // Per slice, f64.

@@ -3,6 +3,7 @@
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/dist/replicas/bucket_reducer.h>
 #include <lockstep/dist/transport/group.h>
+#include <lockstep/optim/step/piece_gather.h>
 
 namespace lockstep::detail {
 namespace {
@@ -41,7 +42,9 @@ void BucketReducer::number_members() {
   const auto number_before = std::exchange(number_of_tensor_, {});
   number_of_leaf_.clear();
   for (const Member& member : before) {
-    if (member.leaf != nullptr) member.leaf->reducer = nullptr;
+    if (member.leaf == nullptr) continue;
+    member.leaf->reducer = nullptr;
+    member.leaf->shard.group = nullptr;
   }
   const auto add = [&](const Tensor& tensor, Leaf* leaf) {
     if (!number_of_tensor_.emplace(&tensor.impl(), members_.size()).second) return false;
@@ -57,10 +60,16 @@ void BucketReducer::number_members() {
       Leaf* leaf = leaf_of(parameter);
       if (!add(parameter, leaf)) continue;
       leaf->reducer = this;
+      if (replica.options.shard_optimizer) leaf->shard.group = &group_.impl();
       number_of_leaf_.emplace(leaf, members_.size() - 1);
       replica.covered.push_back({.leaf = leaf, .member = members_.size() - 1});
     }
     for (const Tensor& buffer : replica.buffers) add(buffer, nullptr);
+  }
+  // Nothing can bring the other ranks' pieces of these any more.
+  for (const Member& member : before) {
+    if (member.leaf != nullptr && member.leaf->reducer == nullptr && member.leaf->gradient.is_partial())
+      member.leaf->gradient.spoil();
   }
 }
 
@@ -84,10 +93,13 @@ Report BucketReducer::own_report(const BackwardWeight* coming) {
   for (const Replica& replica : replicas_) {
     mix(report.facts.layout, static_cast<uint64_t>(replica.options.bf16_compression));
     for (const Bucket& bucket : replica.buckets) {
-      mix(report.facts.layout, bucket.slices().size());
+      mix(report.facts.layout, bucket.slices().size() * 2 + (bucket.is_scattered() ? 1 : 0));
       for (const Bucket::Slice& slice : bucket.slices()) {
         const Gradient& gradient = slice.leaf->gradient;
         if (gradient.is_empty()) continue;
+        if (gradient.is_partial())
+          report.flags[slice.member] |=
+              Report::kPartial | (gradient.state() == Gradient::State::Reduced ? 0 : Report::kAddedTo);
         const bool weighted = gradient.is_weighted();
         const bool stays_reduced =
             slice.is_reduced() && !(weighted && coming != nullptr && coming->changes(gradient));
@@ -123,9 +135,30 @@ void BucketReducer::enqueue(const Report& all) {
                         : (flags & Report::kPlain) != 0  ? Bucket::Content::Plain
                                                          : Bucket::Content::Nothing;
       }
-      if (due) queue_.push_back({&bucket});
+      if (!due) continue;
+      queue_.push_back({&bucket});
+      if (bucket.is_scattered()) complete_partial_sums(bucket, all);
     }
   }
+}
+
+/// Before a scattered bucket is reduced a second time. Its gradients could be summed again as pieces, and
+/// must be if a backward without `sync` has added to them, but that rounds otherwise than an unsharded run
+/// does.
+void BucketReducer::complete_partial_sums(const Bucket& bucket, const Report& all) {
+  std::vector<Leaf*> leaves;
+  std::vector<PieceGather::Part> parts;
+  for (const Bucket::Slice& slice : bucket.slices()) {
+    if ((all.flags[slice.member] & (Report::kPartial | Report::kAddedTo)) != Report::kPartial) continue;
+    leaves.push_back(slice.leaf);
+    parts.push_back({slice.grad, slice.leaf->shard.sharding});
+  }
+  finish_or_abandon(&group_.impl(), [&] {
+    PieceGather gather;
+    gather.prepare(group_.impl(), parts);
+    gather.run(group_.impl());
+  });
+  for (Leaf* leaf : leaves) leaf->gradient.note_gathered();
 }
 
 /// Buckets start in the queue's order, even if a later one is complete first: that can differ between the
@@ -193,12 +226,33 @@ void BucketReducer::gradient_ready(const Leaf& leaf) {
 
 void BucketReducer::end_backward() {
   if (!syncing_) return;
+  const std::vector<Queued> reduced = queue_;
   finish_queue();
+  if (sync_scales_report_.is_used != 0) share_norms(reduced);
   // Only now, since the walk must end with the scale that it began with.
   const SharedScales scales = std::exchange(sync_scales_, SharedScales());
   if (!members_.empty())
     scales.equalize(group_.impl(), sync_scales_report_, members_.front().tensor.device());
   syncing_ = false;
+}
+
+/// Under a loss scale, a rank has to learn of an overflow in the other ranks' pieces even if no step follows.
+void BucketReducer::share_norms(std::span<const Queued> reduced) {
+  std::vector<Leaf*> leaves;
+  norm_slots_.clear();
+  for (const Queued& queued : reduced) {
+    for (const Bucket::Slice& slice : queued.bucket->slices()) {
+      Leaf& leaf = *slice.leaf;
+      if (!leaf.gradient.is_partial() || leaf.shape.numel() == 0) continue;
+      if (!leaves.empty() && leaf.device != leaves.front()->device) continue;
+      leaves.push_back(&leaf);
+      norm_slots_.add(leaf, leaf.gradient.piece());
+    }
+  }
+  if (leaves.empty()) return;
+  const Device device = leaves.front()->device;
+  norm_slots_.measure("backward", norm_slots_.upload(device, nullptr), device, nullptr);
+  norm_slots_.note_joint_norms(leaves, device);
 }
 
 void BucketReducer::abandon_backward(const std::string& why) noexcept {
@@ -249,12 +303,7 @@ bool BucketReducer::reduce(const Use& use) {
   scales.describe(own.facts.scales);
   const Report all = compare(op, use.action, std::move(own));
   enqueue(all);
-  try {
-    finish_queue();
-  } catch (const std::exception& error) {
-    group_.impl().abandon(error.what());
-    throw;
-  }
+  finish_or_abandon(&group_.impl(), [&] { finish_queue(); });
   if (use.is_step) {
     check_written(all);
     scales.equalize(group_.impl(), all.facts.scales, use.leaves.front()->device);

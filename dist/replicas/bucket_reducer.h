@@ -18,6 +18,7 @@
 #include <lockstep/dist/replicas/loss_scales.h>
 #include <lockstep/dist/replicas/replica.h>
 #include <lockstep/dist/replicas/report.h>
+#include <lockstep/optim/step/slots.h>
 
 namespace lockstep::detail {
 
@@ -64,8 +65,10 @@ class BucketReducer final : public Reducer {
   void begin_sync(const BackwardPlan& plan, const std::shared_ptr<LossScale>& scale);
   /// Queues the buckets that hold a gradient which is wanted and not yet reduced.
   void enqueue(const Report& all);
+  void complete_partial_sums(const Bucket& bucket, const Report& all);
   void start_ready();
   void finish_queue();
+  void share_norms(std::span<const Queued> reduced);
 
   void check_written(const Report& all);
 
@@ -80,6 +83,7 @@ class BucketReducer final : public Reducer {
   bool syncing_ = false;      ///< a sync backward is under way
   SharedScales sync_scales_;  ///< of that backward
   Report::Scales sync_scales_report_;
+  Slots norm_slots_;
   DriftCheck drift_;
   int64_t steps_ = 0;
 };

@@ -2,6 +2,7 @@
 #include <ranges>
 
 #include <lockstep/core/tensor/checks.h>
+#include <lockstep/dist/replicas/bucket_layout.h>
 #include <lockstep/dist/replicas/equalize.h>
 #include <lockstep/dist/replicas/replica.h>
 #include <lockstep/dist/transport/group.h>
@@ -11,6 +12,8 @@ namespace lockstep::detail {
 namespace {
 
 constexpr double kMebibyte = 1 << 20;
+/// Beyond this many ranks, a scattered bucket grows with their number, or it would be mostly padding.
+constexpr double kRanksPerCap = 8;
 
 std::string describe(const std::string& name, const Tensor& tensor) {
   return concat(name, " ", tensor.shape(), " of ", tensor.dtype(),
@@ -30,7 +33,8 @@ void check_same_model(Group& group, const nn::Module& model, const dist::DataPar
     own += describe(parameter.name(), parameter) + (leaf_of(parameter)->local ? ", marked local\n" : "\n");
   for (const Tensor& buffer : model.buffers()) own += describe("a buffer", buffer) + "\n";
   const Answers lists = group.agree(concat("DataParallel with buckets of ", exactly(options.bucket_cap_mb),
-                                           " MiB", options.bf16_compression ? " in bf16" : ""),
+                                           " MiB", options.bf16_compression ? " in bf16" : "",
+                                           options.shard_optimizer ? " and shard_optimizer" : ""),
                                     own);
   if (lists.size() == 1) return;
   const std::string& first = lists[0].payload;
@@ -39,6 +43,21 @@ void check_same_model(Group& group, const nn::Module& model, const dist::DataPar
   throw dist::MismatchError(concat("DataParallel: the models differ: rank 0 has ", line_at(first, at),
                                    " where rank ", rank, " has ", line_at(other, at),
                                    "; build the same model on every rank"));
+}
+
+/// Gives an owner to each parameter that is sharded, but may not be cut.
+void share_out_whole_tensors(const std::vector<Bucket::Slice>& slices) {
+  std::vector<Leaf*> leaves;
+  std::vector<int64_t> sizes;
+  for (const Bucket::Slice& slice : slices) {
+    Leaf& leaf = *slice.leaf;
+    if (leaf.shard.group == nullptr || !leaf.shard.stays_whole || !leaf.trainable()) continue;
+    leaves.push_back(&leaf);
+    sizes.push_back(leaf.shape.numel());
+  }
+  if (leaves.empty()) return;
+  const std::vector<int> owners = choose_owners(sizes, leaves.front()->shard.group->world_size());
+  for (size_t i = 0; i < leaves.size(); ++i) leaves[i]->shard.sharding = Sharding::whole_on(owners[i]);
 }
 
 }  // namespace
@@ -53,7 +72,10 @@ Replica::Replica(Group& group, const nn::Module& model, const dist::DataParallel
 
 void Replica::drop_buckets() {
   buckets.clear();
-  for (const Bucket::Slice& slice : covered) slice.leaf->gradient.release_buffer();
+  for (const Bucket::Slice& slice : covered) {
+    slice.leaf->gradient.release_buffer();
+    slice.leaf->shard.sharding = {};
+  }
 }
 
 void Replica::refresh_buckets() {
@@ -64,10 +86,12 @@ void Replica::refresh_buckets() {
       std::ranges::all_of(buckets, &Bucket::is_intact))
     return;
   drop_buckets();
+  share_out_whole_tensors(covered);
 
   struct Plan {
     Device device;
     DType dtype;
+    bool scattered;
     double bytes = 0;
     std::vector<Bucket::Slice> slices = {};
   };
@@ -77,11 +101,14 @@ void Replica::refresh_buckets() {
     const Device device = slice.leaf->device;
     const DType dtype = kernels::compute_dtype(slice.leaf->dtype);
     const auto bytes = static_cast<double>(slice.leaf->shape.numel() * element_size(dtype));
+    const bool scattered = Bucket::is_scattered(*slice.leaf);
+    const double growth = scattered ? std::max(1.0, slice.leaf->shard.group->world_size() / kRanksPerCap) : 1;
     const auto open = std::find_if(plans.rbegin(), plans.rend(), [&](const Plan& plan) {
-      return plan.device == device && plan.dtype == dtype;
+      return plan.device == device && plan.dtype == dtype && plan.scattered == scattered;
     });
-    const bool fits = open != plans.rend() && open->bytes + bytes <= options.bucket_cap_mb * kMebibyte;
-    Plan& plan = fits ? *open : plans.emplace_back(Plan{device, dtype});
+    const bool fits =
+        open != plans.rend() && open->bytes + bytes <= growth * options.bucket_cap_mb * kMebibyte;
+    Plan& plan = fits ? *open : plans.emplace_back(Plan{device, dtype, scattered});
     plan.bytes += bytes;
     plan.slices.push_back(slice);
   }

@@ -55,6 +55,11 @@ void merge_flags(const char* op, Report::Flags& all, Report::Flags flags, int ra
     mismatch(op, ": it includes ", name_of(tensor), " on rank ", with(Report::kWanted), " but not on rank ",
              without(Report::kWanted), "; pass the same parameters on all ranks");
   }
+  if ((differences & Report::kPartial) != 0) {
+    mismatch(op, ": the reduced gradient of ", name_of(tensor), " was cleared or replaced on rank ",
+             without(Report::kPartial), " but not on rank ", with(Report::kPartial),
+             ", and with shard_optimizer each has only its share of it; do the same on all ranks");
+  }
   if ((flags & Report::kSpoiled) != 0) {
     mismatch(op, ": the gradient of ", name_of(tensor),
              " comes from a backward that failed part of the way on rank ", rank,

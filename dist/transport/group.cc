@@ -178,9 +178,9 @@ void Group::check() const {
 
 void Group::fail_waiting(const std::string& during) { channel_->investigate(during); }
 
-void Group::abandon(const std::string& why, std::optional<int> culprit) noexcept {
-  const int who = culprit.value_or(rank());
-  channel_->break_group({concat("rank ", who, " gave up in the middle of a collective call: ", why), who});
+void Group::abandon(const std::string& why, int culprit) noexcept {
+  channel_->break_group(
+      {concat("rank ", culprit, " gave up in the middle of a collective call: ", why), culprit});
   const std::lock_guard lock(cpu_mutex_);
   if (cpu_ != nullptr) cpu_->drain();
 }

@@ -13,6 +13,7 @@
 #include <mutex>
 
 #include <lockstep/core/autograd/reducer.h>
+#include <lockstep/core/autograd/sharding.h>
 #include <lockstep/dist/transport/transport.h>
 #include <lockstep/kernels/runtime/fork.h>
 
@@ -24,21 +25,24 @@ class CpuTransport;
 struct Job;
 
 /// What a `dist::ProcessGroup` refers to. With one rank, every method works and nothing is sent.
-class Group {
+class Group final : public ShardGroup {
  public:
   /// Collective.
   explicit Group(const Job& job);
-  ~Group();
+  ~Group() override;
 
-  int rank() const;
-  int world_size() const;
+  int rank() const override;
+  int world_size() const override;
   int local_rank() const;
   dist::Seconds timeout() const;
 
   /// Collective, over the control channel: the ranks' payloads. If their actions differ, all throw
   /// `MismatchError`, which quotes each. `action` completes "rank 1 called ...".
-  Answers agree(const std::string& action, const std::string& payload = {}, const Merge& merge = {},
+  Answers agree(const std::string& action, const std::string& payload, const Merge& merge,
                 std::optional<dist::Seconds> timeout = {});
+  Answers agree(const std::string& action, const std::string& payload = {}) override {
+    return agree(action, payload, {});
+  }
   ControlTraffic control_traffic() const;
 
   /// The first call for the CPU, and the first for a GPU, is collective: it connects Gloo or NCCL.
@@ -47,11 +51,12 @@ class Group {
   void check_device(const char* op, Device device) const;
   /// Start work on the tensor's transport, and count its bytes.
   void start_all_reduce(const Tensor& tensor, dist::ReduceOp op = dist::ReduceOp::Sum);
-  void start_broadcast(const Tensor& tensor, int src);
-  void start_all_gather(const Tensor& out, const Tensor& in);
+  void start_max(const Tensor& tensor) override { start_all_reduce(tensor, dist::ReduceOp::Max); }
+  void start_broadcast(const Tensor& tensor, int src) override;
+  void start_all_gather(const Tensor& out, const Tensor& in) override;
   void start_reduce_scatter(const Tensor& out, const Tensor& in, dist::ReduceOp op);
   /// `Transport::join` on every transport.
-  void join();
+  void join() override;
   int64_t bytes_communicated() const { return bytes_; }
 
   /// Throws `CommunicationError` if the group is known to be broken. Cheap, and safe from any thread.
@@ -61,7 +66,8 @@ class Group {
   [[noreturn]] void fail_waiting(const std::string& during);
   /// Breaks the group because a rank, by default this one, cannot finish what it agreed to, and tells the
   /// others why. Returns once no started CPU work touches its tensors any more.
-  void abandon(const std::string& why, std::optional<int> culprit = {}) noexcept;
+  void abandon(const std::string& why, int culprit) noexcept;
+  void abandon(const std::string& why) noexcept override { abandon(why, rank()); }
 
   /// Serves every `DataParallel` of the group.
   std::weak_ptr<Reducer> reducer;

@@ -13,9 +13,9 @@ class Transport {
 
   virtual void all_reduce(const Tensor& tensor, dist::ReduceOp op) = 0;
   virtual void broadcast(const Tensor& tensor, int src) = 0;
-  /// `out` has `world_size` times the elements of `in`.
+  /// `out` has `world_size` times the elements of `in`, which may be this rank's part of it.
   virtual void all_gather(const Tensor& out, const Tensor& in) = 0;
-  /// `in` has `world_size` times the elements of `out`.
+  /// `in` has `world_size` times the elements of `out`, which may be this rank's part of it.
   virtual void reduce_scatter(const Tensor& out, const Tensor& in, dist::ReduceOp op) = 0;
 
   /// Orders the caller's later work after all that was started. On the CPU it waits; on a GPU the stream

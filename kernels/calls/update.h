@@ -32,7 +32,10 @@ struct Accumulate {
 /// Tensors are cut into chunks of this many elements, so that work is even whatever their sizes.
 constexpr int64_t kChunk = 16384;
 
-/// A parameter that has a gradient. Its arrays are contiguous, not empty, and all f32 or all f64.
+/// A parameter that has a gradient. Its arrays are contiguous, and all f32 or all f64.
+///
+/// If the optimizer is sharded, the arrays and `numel` are only this rank's piece of the parameter, which
+/// starts on a chunk and may be empty. The other ranks' chunks keep their numbers here, and count as empty.
 struct Slot {
   void* weight = nullptr;
   void* grad = nullptr;
@@ -46,6 +49,7 @@ struct Slot {
   int16_t group = 0;
   DType dtype = DType::F32;
   DType copy_dtype = DType::F16;
+  int64_t skipped_chunks = 0;  ///< of the parameter, before this rank's piece
 };
 
 struct SlotTable {

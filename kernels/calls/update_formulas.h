@@ -47,6 +47,13 @@ LOCKSTEP_HD double true_gradient_factor(const Slot& slot) {
   return total == 0 ? 0 : 1 / total;
 }
 
+/// A chunk's entry in `chunk_norms`, from the norm of its buffer. Its sign bit is never set, not even for
+/// NaN, so sharded ranks can combine their entries exactly, as the largest of the same bits read as integers.
+LOCKSTEP_HD double true_norm(double norm, const Slot& slot) {
+  const double result = weighted(norm, true_gradient_factor(slot));
+  return std::isnan(result) ? std::numeric_limits<double>::quiet_NaN() : std::fabs(result);
+}
+
 struct Chunk {
   int64_t slot;
   int64_t begin;
@@ -70,8 +77,9 @@ LOCKSTEP_HD int64_t find_owner(const Row* rows, int64_t size, int64_t Row::* fir
 
 LOCKSTEP_HD Chunk find_chunk(const SlotTable& table, int64_t chunk) {
   const int64_t slot = find_owner(table.slots, table.size, &Slot::first_chunk, chunk);
-  const int64_t begin = (chunk - table.slots[slot].first_chunk) * kChunk;
+  const int64_t begin = (chunk - table.slots[slot].first_chunk - table.slots[slot].skipped_chunks) * kChunk;
   const int64_t rest = table.slots[slot].numel - begin;
+  if (begin < 0 || rest <= 0) return {slot, 0, 0};
   return {slot, begin, rest < kChunk ? rest : kChunk};
 }
 

@@ -118,7 +118,7 @@ void Accumulate::on_cpu() const {
 void ChunkNorms::on_cpu() const {
   cpu::for_each_chunk(table, [&]<class T>(T, int64_t number, const Chunk& chunk, const Slot& slot) {
     const double norm = cpu::norm_of(static_cast<const T*>(slot.grad) + chunk.begin, chunk.size);
-    table.chunk_norms[number] = weighted(norm, true_gradient_factor(slot));
+    table.chunk_norms[number] = true_norm(norm, slot);
   });
 }
 

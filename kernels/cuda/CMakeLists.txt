@@ -21,10 +21,10 @@ if(LOCKSTEP_WITH_CUDNN_FRONTEND)
 endif()
 
 set(sources
-  accumulate.cu adafactor.cu attention.cu cross_entropy.cu dropout.cu embedding.cu for_each.cu
-  gelu_bias_grad.cu layer_norm.cu map_packed.cu map_rows.cu map_strided.cu normalize.cu normalize_columns.cu
-  normalize_second.cu pooling.cu reduce.cu rotary.cu row_norm.cu running_statistics.cu softmax.cu sort.cu
-  update.cu weighted_product.cu)
+  accumulate.cu adafactor.cu attention.cu copy_pieces.cu cross_entropy.cu dropout.cu embedding.cu
+  for_each.cu gelu_bias_grad.cu layer_norm.cu map_packed.cu map_rows.cu map_strided.cu normalize.cu
+  normalize_columns.cu normalize_second.cu pooling.cu reduce.cu rotary.cu row_norm.cu running_statistics.cu
+  softmax.cu sort.cu update.cu weighted_product.cu)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set(LOCKSTEP_CUDA_KERNEL_SOURCES ${sources} CACHE INTERNAL "")
 

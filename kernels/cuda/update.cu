@@ -40,7 +40,7 @@ LOCKSTEP_KERNEL __launch_bounds__(kBlock) chunk_norms_kernel(SlotTable table) {
     const SumOfSquares sum = team.sum(slot.dtype == DType::F64 ? sum_squares<double>(team, slot, chunk)
                                                                : sum_squares<float>(team, slot, chunk));
     if (team.lane() != 0) continue;
-    table.chunk_norms[c] = weighted(sum.root(), true_gradient_factor(slot));
+    table.chunk_norms[c] = true_norm(sum.root(), slot);
   }
 }
 

@@ -87,11 +87,17 @@ class AdafactorRule final : public Rule {
            "{.lr = ..., .relative_step = false} to set the rate yourself";
   }
 
+  bool is_elementwise() const override { return false; }
+
   void prepare(Device device, std::span<OptimizedParameter* const> parameters,
                std::span<kernels::Slot> slots) override {
     rows_.clear();
     tiles_ = scratch_size_ = 0;
     for (size_t i = 0; i < slots.size(); ++i) {
+      if (slots[i].numel == 0) {
+        rows_.push_back({.first_tile = tiles_});
+        continue;
+      }
       auto state = parameters[i]->state.begin();  // in the order of `state_for`
       if (defaults.adafactor.beta1 != 0) slots[i].first_moment = data(state++->value);
       slots[i].second_moment = data(state++->value);

@@ -29,6 +29,7 @@ Tensor detail::clip_gradients(const std::vector<Tensor>& params, double max_norm
   Reducer* sharing = has_local ? reducer : nullptr;
 
   Slots slots;
+  ShardGroup* shards = nullptr;
   std::vector<Tensor> gradients;
   DType dtype = DType::F32;
   for (const Leaf* leaf : leaves) {
@@ -37,19 +38,24 @@ Tensor detail::clip_gradients(const std::vector<Tensor>& params, double max_norm
     gradients.push_back(leaf->gradient.values());
     check_same_device(op, gradients.front(), gradients.back());
     dtype = promote(dtype, gradients.back().dtype());
-    slots.add(*leaf);
+    slots.add(*leaf, leaf->gradient.piece());
+    if (leaf->gradient.is_partial()) shards = leaf->shard.group;
   }
   const Device device = (gradients.empty() ? params : gradients).front().device();
-  const kernels::SlotTable table = slots.upload(device, sharing);
-  const kernels::Buffer factor(device, sizeof(double));
-  Tensor norm = allocate(op, {}, dtype, device);
-  slots.measure(op, table, device, sharing);
-  kernels::dispatch(op, device,
-                    kernels::Clip{.table = table,
-                                  .max_norm = max_norm,
-                                  .norm = data(norm),
-                                  .norm_dtype = dtype,
-                                  .factor = factor.data<double>()});
+  Tensor norm;
+  finish_or_abandon(shards, [&] {
+    const kernels::SlotTable table = slots.upload(device, sharing);
+    const kernels::Buffer factor(device, sizeof(double));
+    norm = allocate(op, {}, dtype, device);
+    slots.measure(op, table, device, sharing);
+    slots.note_joint_norms(leaves, device);
+    kernels::dispatch(op, device,
+                      kernels::Clip{.table = table,
+                                    .max_norm = max_norm,
+                                    .norm = data(norm),
+                                    .norm_dtype = dtype,
+                                    .factor = factor.data<double>()});
+  });
   for (const Tensor& gradient : gradients) ++version(gradient);
   return norm;
 }

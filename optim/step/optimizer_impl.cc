@@ -103,7 +103,10 @@ OptimizerImpl::OptimizerImpl(std::unique_ptr<Rule> rule, const std::vector<optim
   steps_ = zeros(std::ssize(parameters_), counters);
   status_ = zeros(sizeof(kernels::StepStatus) / sizeof(int64_t), counters);
   const auto total_group = std::make_shared<TotalGroup>();
-  for (Leaf* leaf : leaves_) leaf->gradient.join(total_group);
+  for (Leaf* leaf : leaves_) {
+    leaf->gradient.join(total_group);
+    if (!rule_->is_elementwise()) leaf->shard.stays_whole = true;
+  }
 }
 
 std::string OptimizerImpl::describe(size_t parameter) const {
@@ -152,7 +155,8 @@ std::vector<double> OptimizerImpl::rates() const {
   return result;
 }
 
-StateDict OptimizerImpl::shared_state() {
+StateDict OptimizerImpl::shared_state(
+    const std::function<Tensor(const Shape&, DType, const Gather&)>& stand_in) {
   read_status();
   StateDict state;
   for (int i = 0; i < std::ssize(kCounterKeys); ++i) state[kCounterKeys[i]] = status_[i];
@@ -160,25 +164,43 @@ StateDict OptimizerImpl::shared_state() {
   for (size_t i = 0; i < parameters_.size(); ++i) {
     state[key_of(i, "step")] = steps_[static_cast<int64_t>(i)];
     for (const ParameterState& entry : parameters_[i].state) {
-      if (entry.value.defined()) state[key_of(i, entry.name)] = entry.value;
+      if (!entry.value.defined()) continue;
+      const Gather gather = [this, &entry](const std::string& action) {
+        return shards_.gather(entry, action);
+      };
+      state[key_of(i, entry.name)] =
+          entry.sharding.is_sharded() ? stand_in(entry.shape, entry.value.dtype(), gather) : entry.value;
     }
   }
   return state;
 }
 
-void OptimizerImpl::load_state_dict(const StateDict& state) {
+std::function<void()> OptimizerImpl::remember() {
+  read_status();
+  return [this, steps = steps_.clone(), status = status_.clone(),
+          rest = std::tuple(groups_, parameters_, shards_, restored_at_, steps_on_ranks_)] {
+    steps_.copy_(steps);
+    status_.copy_(status);
+    std::tie(groups_, parameters_, shards_, restored_at_, steps_on_ranks_) = rest;
+  };
+}
+
+void OptimizerImpl::load_state_dict(const StateDict& state, const Placeholders& placeholders) {
   const char* op = "load_state_dict";
   kernels::refuse_in_capture(op);
   const auto modes = plain_modes();
   // All is read and checked into copies first, so that an error changes nothing.
   StateDict used;
-  const auto take = [&](const std::string& key, const Shape& shape, DType dtype) {
+  const auto find = [&](const std::string& key) {
     const auto entry = state.find(key);
     if (entry == state.end() || !entry->second.defined())
       fail(op, ": ", key,
            " is missing; was this state saved by another kind of optimizer, or for other parameters?");
-    check_loadable(op, key, entry->second, shape, dtype);
     return used[key] = entry->second;
+  };
+  const auto take = [&](const std::string& key, const Shape& shape, DType dtype) {
+    check_loadable(op, key, find(key), shape, dtype);
+    return used[key];
   };
   const auto count = [&](const std::string& key) {
     const auto value = take(key, {}, DType::I64).item<int64_t>();
@@ -199,23 +221,36 @@ void OptimizerImpl::load_state_dict(const StateDict& state) {
   std::vector<int64_t> steps;
   std::vector<OptimizedParameter> parameters = parameters_;
   for (size_t i = 0; i < parameters.size(); ++i) {
-    const Tensor& weight = parameters[i].tensor;
     steps.push_back(count(key_of(i, "step")));
-    for (auto& [name, shape, value] : parameters[i].state) {
-      value = {};
-      if (steps[i] == 0 && !state.contains(key_of(i, name))) continue;
-      const DType dtype = kernels::compute_dtype(weight.dtype());
-      value = allocate(op, shape, dtype, weight.device()).copy_(take(key_of(i, name), shape, dtype));
-      // An earlier release let it overflow, and it would never come down again.
-      if (name == std::string_view("exp_avg_sq")) value.clamp_({}, largest_finite(dtype));
+    for (ParameterState& entry : parameters[i].state) {
+      const std::string key = key_of(i, entry.name);
+      entry.value = steps[i] == 0 && !state.contains(key) ? Tensor() : find(key);
+      if (entry.value.defined()) check_shape(op, key.c_str(), entry.value, entry.shape);
     }
   }
   check_names(op, state, used);
+
+  StateShards shards;
+  shards.plan_load(parameters);
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const Tensor& weight = parameters[i].tensor;
+    const DType dtype = kernels::compute_dtype(weight.dtype());
+    for (ParameterState& entry : parameters[i].state) {
+      if (!entry.value.defined()) continue;
+      const auto [begin, size] = shards.own_piece(entry);
+      const Tensor saved = placeholders.read(entry.value, begin, size).view(shards.own_shape(entry));
+      check_loadable(op, key_of(i, entry.name), saved, saved.shape(), dtype);
+      entry.value = allocate(op, saved.shape(), dtype, weight.device()).copy_(saved);
+      // An earlier release let it overflow, and it would never come down again.
+      if (entry.name == std::string_view("exp_avg_sq")) entry.value.clamp_({}, largest_finite(dtype));
+    }
+  }
 
   steps_.copy_(tensor(steps));
   status_.copy_(tensor(status));
   groups_ = std::move(groups);
   parameters_ = std::move(parameters);
+  shards_ = std::move(shards);
   pending_statuses_.clear();
   restored_at_ = status[0];
   steps_on_ranks_ = 0;

@@ -6,8 +6,10 @@
 
 #include <deque>
 
-#include <lockstep/optim/step/rule.h>
+#include <lockstep/core/io/placeholders.h>
+#include <lockstep/optim/step/piece_gather.h>
 #include <lockstep/optim/step/slots.h>
+#include <lockstep/optim/step/state_shards.h>
 
 namespace lockstep::detail {
 
@@ -45,13 +47,20 @@ class OptimizerImpl {
   /// Waits for the device, and raises what earlier steps left pending.
   kernels::StepStatus read_status(const char* op = "state_dict");
 
-  /// `Optimizer::state_dict`, but sharing its memory.
-  StateDict shared_state();
-  /// Matches parameters by position. `match_by_name` (state_names.h) puts a state in their order.
-  void load_state_dict(const StateDict& state);
+  /// Collective: the whole of one sharded state tensor. `action` completes "rank 1 called ...".
+  using Gather = std::function<Tensor(const std::string& action)>;
+  /// `Optimizer::state_dict`, but sharing its memory. In place of a sharded tensor it has what `stand_in`
+  /// returns.
+  StateDict shared_state(const std::function<Tensor(const Shape&, DType, const Gather&)>& stand_in);
+  /// Matches parameters by position. `match_by_name` (state_names.h) puts a state in their order. Of what is
+  /// sharded, it reads only this rank's share.
+  void load_state_dict(const StateDict& state, const Placeholders& placeholders = {});
+  /// Returns what undoes later loads. It shares the moments' memory, since a load replaces those.
+  std::function<void()> remember();
 
  private:
   friend class StepHook;
+  struct Transaction;
 
   /// A step reads the status of the step this many before it, which a GPU has long finished.
   static constexpr size_t kStatusLag = 8;
@@ -66,9 +75,11 @@ class OptimizerImpl {
   void prepare_state(Device device);
   kernels::Participant prepare(Device device, std::vector<LossScale*>& scales, Reducer* sharing);
   void add_slot(OptimizedParameter& parameter, std::vector<LossScale*>& scales);
-  static void decide(std::span<OptimizerImpl* const> optimizers,
-                     std::span<const kernels::Participant> participants, std::span<LossScale* const> scales,
-                     const kernels::Settle& settle, Device device);
+  static void prepare_weight_gather(std::span<OptimizerImpl* const> optimizers, const ShardGroup& shards);
+  static Transaction begin_transaction(std::span<OptimizerImpl* const> optimizers, Device device,
+                                       Reducer* reducer, Reducer* sharing);
+  static void decide(std::span<OptimizerImpl* const> optimizers, const Transaction& transaction,
+                     ShardGroup* shards);
   void mark_written();
   void start_status_read(const Tensor& status);
   static void check_statuses(std::span<OptimizerImpl* const> optimizers, size_t leave_pending);
@@ -82,7 +93,8 @@ class OptimizerImpl {
   int64_t restored_at_ = 0;     ///< the step of the state that was loaded last
   int64_t steps_on_ranks_ = 0;  ///< the steps on several ranks since then
   Tensor steps_;                ///< i64, per parameter
-  Tensor status_;               ///< a `kernels::StepStatus`
+  StateShards shards_;
+  Tensor status_;                                                       ///< a `kernels::StepStatus`
   std::deque<std::unique_ptr<kernels::PendingRead>> pending_statuses_;  ///< copies of it, oldest first
 
   // Of the step at hand.
@@ -93,6 +105,7 @@ class OptimizerImpl {
   // For the steps in which this optimizer is the first.
   kernels::DeviceTable participant_table_;
   kernels::DeviceTable scale_table_;
+  PieceGather weight_gather_;
   HookOwner hook_owner_;
 };
 

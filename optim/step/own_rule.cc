@@ -60,7 +60,7 @@ void OwnRule::prepare(Device /*device*/, std::span<OptimizedParameter* const> pa
 void OwnRule::attempt(Device device, const kernels::Participant& step, Undo& undo) const {
   for (size_t i = 0; i < parameters_.size(); ++i) {
     kernels::Coefficients<double>& decided = step.coefficients[i];  // in the device's memory
-    if (device.is_cpu() && !decided.active) continue;
+    if (slots_[i].numel == 0 || (device.is_cpu() && !decided.active)) continue;
     const OptimizedParameter& parameter = *parameters_[i];
     const DType dtype = parameter.tensor.dtype();
     const auto scalar = [&](double& value) { return borrow(&value, {}, DType::F64, device).to(dtype); };

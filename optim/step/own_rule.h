@@ -21,6 +21,7 @@ class OwnRule final : private OwnRuleNames, public Rule {
   std::vector<double> own_settings(const kernels::Hyperparameters& settings) const override;
   std::vector<ParameterState> state_for(const Shape& parameter,
                                         const kernels::Hyperparameters& settings) const override;
+  bool is_elementwise() const override { return false; }
   void prepare(Device device, std::span<OptimizedParameter* const> parameters,
                std::span<kernels::Slot> slots) override;
   void apply(Device /*device*/, const kernels::Participant& /*step*/) const override {}

@@ -22,7 +22,9 @@ namespace lockstep::detail {
 struct ParameterState {
   const char* name;  ///< in the state dict
   Shape shape;
-  Tensor value = {};  ///< made when the parameter first has a gradient
+  Tensor value =
+      {};  ///< made when the parameter first has a gradient; only this rank's piece if it is sharded
+  Sharding sharding = {};
 };
 
 struct OptimizedParameter {
@@ -51,6 +53,9 @@ class Rule {
                                                 const kernels::Hyperparameters& settings) const = 0;
   /// Null, or for a rule that derives its learning rate, the error for an attempt to set it.
   virtual const char* why_lr_is_fixed() const { return nullptr; }
+  /// Whether an element's update depends on no other, so that a sharded optimizer may cut tensors into
+  /// pieces. Otherwise one rank gets all of a parameter, and its slot is empty on the others.
+  virtual bool is_elementwise() const { return true; }
 
   /// Before a step: gets all the memory that `apply` will need. `slots` has a row for each of `parameters`,
   /// in which it may note their state. By default the first two tensors of that become the two moments.

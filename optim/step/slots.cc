@@ -26,16 +26,20 @@ std::vector<Tensor> distinct_leaves(const char* op, const std::vector<Tensor>& t
 void Slots::clear() {
   slots_.clear();
   chunks_ = local_chunks_ = 0;
+  shards_ = nullptr;
 }
 
-kernels::Slot& Slots::add(const Leaf& leaf) {
+kernels::Slot& Slots::add(const Leaf& leaf, std::optional<Piece> piece) {
   const TensorImpl& grad = leaf.gradient.values().impl();
   const int64_t numel = grad.shape.numel();
-  slots_.push_back({.grad = data(leaf.gradient.values()),
+  const auto [begin, size] = piece.value_or(Piece{0, numel});
+  if (piece) shards_ = leaf.shard.group;
+  slots_.push_back({.grad = kernels::advance(data(leaf.gradient.values()), grad.dtype, begin),
                     .divisor = data<double>(leaf.gradient.divisor()),
-                    .numel = numel,
+                    .numel = size,
                     .first_chunk = chunks_,
-                    .dtype = grad.dtype});
+                    .dtype = grad.dtype,
+                    .skipped_chunks = begin / kernels::kChunk});
   const int64_t chunks = kernels::ceil_div(numel, kernels::kChunk);
   chunks_ += chunks;
   if (leaf.local) local_chunks_ += chunks;
@@ -55,9 +59,25 @@ kernels::SlotTable Slots::upload(Device device, Reducer* sharing) {
 
 void Slots::measure(const char* op, const kernels::SlotTable& table, Device device, Reducer* sharing) {
   kernels::dispatch(op, device, kernels::ChunkNorms{table});
+  if (shards_ != nullptr) {
+    // Each chunk's norm is 0 on all but its owner, or the same on all. So the ranks end up with the very
+    // numbers that an unsharded step would have.
+    shards_->start_max(borrow(table.chunk_norms, chunks_ - local_chunks_, DType::I64, device));
+    shards_->join();
+  }
   if (sharing == nullptr) return;
   const Tensor norms = borrow(table.chunk_norms + chunks_ - local_chunks_, local_chunks_, DType::F64, device);
   sharing->share(local_squares_.copy_(square(norms).sum()));
+}
+
+void Slots::note_joint_norms(std::span<Leaf* const> leaves, Device device) const {
+  Tensor norms;
+  for (Leaf* leaf : leaves) {
+    if (!leaf->gradient.is_partial() || leaf->gradient.scales().empty()) continue;
+    if (!norms.defined())
+      norms = borrow(chunk_norms_.data(), chunks_ - local_chunks_, DType::F64, device).clone();
+    leaf->gradient.note_joint_norms(norms);
+  }
 }
 
 }  // namespace lockstep::detail

@@ -5,8 +5,12 @@
 // So the host only describes the step, in tables, and the device decides (kernels/calls/update.h). The host
 // learns the outcome later: each step copies its status to the host, and step 20 reads that of step 12, which
 // has long arrived. Only then can it raise an error, such as for too many skips in a row.
+//
+// A sharded step (core/autograd/sharding.h) is the same, on this rank's pieces. The ranks share their chunks'
+// norms before the decision, so all make the same one, and hand each other the new weights at the end.
 
 #include <algorithm>
+#include <unordered_map>
 
 #include <lockstep/core/autograd/replay_hooks.h>
 #include <lockstep/core/tensor/checks.h>
@@ -34,7 +38,41 @@ Tensor count_faulted_ranks(Device device, Reducer& reducer) {
   return count;
 }
 
+/// Collective: each rank has tried to update only its own parameters. Returns this rank's `failure`, or else
+/// one for the first rank that has any.
+std::exception_ptr share_failure(ShardGroup& shards, const std::exception_ptr& failure) {
+  // Callers retry after running out of memory, so that has to be the error on all ranks.
+  constexpr char kOutOfMemory = 'm';
+  constexpr char kOther = 'e';
+  std::string own;
+  try {
+    if (failure) std::rethrow_exception(failure);
+  } catch (const OutOfMemoryError& error) {
+    own = concat(kOutOfMemory, error.what());
+  } catch (const std::exception& error) {
+    own = concat(kOther, error.what());
+  } catch (...) {
+    own = concat(kOther, "an exception that is not a std::exception");
+  }
+  const Answers all = shards.agree("the end of a sharded step's updates", own);
+  const auto first = std::ranges::find_if_not(all, &std::string::empty, &Answer::payload);
+  if (failure || first == all.end()) return failure;
+  const std::string text = concat(first->payload.substr(1), " (on rank ", first->rank, ")");
+  return first->payload[0] == kOutOfMemory ? std::make_exception_ptr(OutOfMemoryError(text))
+                                           : std::make_exception_ptr(Error(text));
+}
+
 }  // namespace
+
+/// What a step has built and allocated before it changes anything.
+struct OptimizerImpl::Transaction {
+  Device device;
+  std::vector<LossScale*> scales = {};
+  std::vector<kernels::Participant> participants = {};
+  Tensor faulted_ranks = {};
+  kernels::Settle settle = {};
+  optim::StepResult result = {};
+};
 
 /// Everything that has to be equal across ranks, the likeliest difference first.
 std::string OptimizerImpl::describe_settings() const {
@@ -59,7 +97,12 @@ std::string OptimizerImpl::describe_settings() const {
     rest.insert(rest.end(), {static_cast<double>(group.rule), group.weight_decay});
     std::ranges::copy(rule_->own_settings(group), std::back_inserter(rest));
   }
-  for (const OptimizedParameter& parameter : parameters_) rest.push_back(parameter.group);
+  for (const OptimizedParameter& parameter : parameters_) {
+    rest.push_back(parameter.group);
+    for (const ParameterState& state : parameter.state) {
+      if (state.sharding.is_sharded()) rest.push_back(static_cast<double>(state.sharding.offset));
+    }
+  }
   size_t digest = 0;
   for (const double value : rest) digest = digest * 31 + std::hash<double>()(value);
   return concat(text, " (other options: #", digest % 1000000007, ")");
@@ -101,32 +144,39 @@ void OptimizerImpl::prepare_state(Device device) {
       if (parameter->leaf->dtype != dtype) continue;
       for (ParameterState& state : parameter->state) {
         if (!state.value.defined()) {
-          missing.emplace_back(
-              &state, std::exchange(size, size + kernels::round_up(state.shape.numel(), kStateAlignment)));
+          state.sharding = parameter->leaf->shard.sharding;
+          missing.emplace_back(&state, size);
+          size += kernels::round_up(shards_.own_piece(state).size, kStateAlignment);
         } else if (state.value.impl().device != device || state.value.impl().dtype != dtype) {
           state.value = state.value.to(device).to(dtype);
         }
       }
     }
     if (missing.empty()) continue;
-    const Tensor flat = allocate("step", size, dtype, device);
+    const Tensor flat = allocate("step", std::max(size, kStateAlignment), dtype, device);
     kernels::runtime(device).zero(data(flat), byte_size(flat));
-    for (const auto& [state, offset] : missing)
-      state->value = make_view(flat, state->shape, kernels::contiguous_strides(state->shape), offset);
+    for (const auto& [state, offset] : missing) {
+      const Shape shape = shards_.own_shape(*state);
+      state->value = make_view(flat, shape, kernels::contiguous_strides(shape), offset);
+    }
   }
 }
 
 void OptimizerImpl::add_slot(OptimizedParameter& parameter, std::vector<LossScale*>& scales) {
   const Leaf& leaf = *parameter.leaf;
-  kernels::Slot& slot = slots_.add(leaf);
-  slot.weight = data(parameter.tensor);
+  std::optional<Piece> piece;
+  if (leaf.shard.group != nullptr)
+    piece = leaf.shard.sharding.piece_of(leaf.shard.group->rank(), leaf.shape.numel());
+  const int64_t begin = piece ? piece->begin : 0;
+  kernels::Slot& slot = slots_.add(leaf, piece);
+  slot.weight = kernels::advance(data(parameter.tensor), leaf.dtype, begin);
   slot.parameter = static_cast<int32_t>(&parameter - parameters_.data());
   slot.group = parameter.group;
   note_copy(parameter.tensor);
   // A stale 16-bit copy is left stale: if the step were skipped, it would not be written.
   if (leaf.half_copy.is_current(version(parameter.tensor))) {
-    slot.copy = data(leaf.half_copy.values());
     slot.copy_dtype = leaf.half_copy.values().impl().dtype;
+    slot.copy = kernels::advance(data(leaf.half_copy.values()), slot.copy_dtype, begin);
   }
   for (const auto& scale : leaf.gradient.scales()) {
     if (std::ranges::find(scales, scale.get()) == scales.end()) scales.push_back(scale.get());
@@ -217,28 +267,78 @@ kernels::StepStatus OptimizerImpl::read_status(const char* op) {
   return status;
 }
 
-/// Runs `settle`, and then the rules that may throw. If one does, all that those have changed is put back.
-void OptimizerImpl::decide(std::span<OptimizerImpl* const> optimizers,
-                           std::span<const kernels::Participant> participants,
-                           std::span<LossScale* const> scales, const kernels::Settle& settle, Device device) {
+/// The weights travel bucket by bucket, since that is how they were cut into even shares.
+void OptimizerImpl::prepare_weight_gather(std::span<OptimizerImpl* const> optimizers,
+                                          const ShardGroup& shards) {
+  std::vector<PieceGather::Part> parts;
+  std::unordered_map<const Leaf*, size_t> places;  // two optimizers may share a parameter
+  for (OptimizerImpl* optimizer : optimizers) {
+    for (size_t i = 0; i < optimizer->stepped_.size(); ++i) {
+      const auto& [tensor, leaf, group, state] = *optimizer->stepped_[i];
+      if (leaf->shard.group == nullptr) continue;
+      const size_t place =
+          optimizers.size() == 1 ? parts.size() : places.emplace(leaf, parts.size()).first->second;
+      if (place == parts.size()) parts.push_back({tensor, leaf->shard.sharding, leaf->shard.bucket});
+      if (optimizer->slots_.rows()[i].copy != nullptr) parts[place].half_copy = leaf->half_copy.values();
+    }
+  }
+  optimizers.front()->weight_gather_.prepare(shards, parts);
+}
+
+OptimizerImpl::Transaction OptimizerImpl::begin_transaction(std::span<OptimizerImpl* const> optimizers,
+                                                            Device device, Reducer* reducer,
+                                                            Reducer* sharing) {
+  Transaction t{device};
+  t.participants.reserve(optimizers.size());
+  for (OptimizerImpl* optimizer : optimizers)
+    t.participants.push_back(optimizer->prepare(device, t.scales, sharing));
+  std::vector<kernels::ScaleUpdate> scale_updates;
+  for (LossScale* scale : t.scales) {
+    note_scale(*scale);
+    scale->move_to(device);
+    scale_updates.push_back(scale->update());
+  }
+  t.result = {.grad_norm = allocate("step", std::ssize(optimizers), DType::F32, device),
+              .skipped = allocate("step", {}, DType::Bool, device)};
+  // The CPU raises a bad index at once, so it never has one pending.
+  if (reducer != nullptr && device.is_cuda()) t.faulted_ranks = count_faulted_ranks(device, *reducer);
+  OptimizerImpl& leader = *optimizers.front();
+  t.settle = {.participants = leader.participant_table_.assign(device, t.participants),
+              .participant_count = std::ssize(t.participants),
+              .scales = leader.scale_table_.assign(device, scale_updates),
+              .scale_count = std::ssize(scale_updates),
+              .fault = kernels::runtime(device).fault(),
+              .faulted_ranks = data<double>(t.faulted_ranks),
+              .norms = data<float>(t.result.grad_norm),
+              .skipped = data<bool>(t.result.skipped)};
+  return t;
+}
+
+/// Runs `Settle`, and then the rules that may throw. If one does, all that those have changed is put back.
+void OptimizerImpl::decide(std::span<OptimizerImpl* const> optimizers, const Transaction& t,
+                           ShardGroup* shards) {
+  if (std::ranges::none_of(optimizers, [](const OptimizerImpl* each) { return each->rule_->may_throw(); }))
+    return kernels::dispatch("step", t.device, t.settle);
   Undo undo;
-  if (std::ranges::any_of(optimizers, [](const OptimizerImpl* each) { return each->rule_->may_throw(); })) {
+  std::exception_ptr failure;
+  try {
     const auto keep = [&](const Tensor& tensor) { undo.emplace_back(tensor, tensor.clone()); };
     for (const OptimizerImpl* optimizer : optimizers)
       std::ranges::for_each(std::array{optimizer->steps_, optimizer->status_}, keep);
-    for (const LossScale* scale : scales)
+    for (const LossScale* scale : t.scales)
       std::ranges::for_each(std::array{scale->own.scale, scale->own.counters}, keep);
-  }
-  kernels::dispatch("step", device, settle);
-  try {
+    kernels::dispatch("step", t.device, t.settle);
     for (size_t i = 0; i < optimizers.size(); ++i)
-      optimizers[i]->rule_->attempt(device, participants[i], undo);
+      optimizers[i]->rule_->attempt(t.device, t.participants[i], undo);
   } catch (...) {
-    // Backwards, since two optimizers may share a parameter. A capture that fails has run nothing.
-    for (auto entry = undo.rbegin(); step_in_capture == nullptr && entry != undo.rend(); ++entry)
-      copy_into(entry->first, entry->second);
-    throw;
+    failure = std::current_exception();
   }
+  if (shards != nullptr) failure = share_failure(*shards, failure);
+  if (!failure) return;
+  // Backwards, since two optimizers may share a parameter. A capture that fails has run nothing.
+  for (auto entry = undo.rbegin(); step_in_capture == nullptr && entry != undo.rend(); ++entry)
+    copy_into(entry->first, entry->second);
+  std::rethrow_exception(failure);
 }
 
 optim::StepResult OptimizerImpl::step(std::span<OptimizerImpl* const> optimizers, Reducer* reducer) {
@@ -260,50 +360,39 @@ optim::StepResult OptimizerImpl::step(std::span<OptimizerImpl* const> optimizers
   for (const OptimizerImpl* optimizer : optimizers) optimizer->check_gradients(gradient_device);
   const Device device = gradient_device.value_or(leader.parameters_.front().leaf->device);
 
-  std::vector<LossScale*> scales;
-  std::vector<kernels::Participant> participants;
-  participants.reserve(optimizers.size());
-  for (OptimizerImpl* optimizer : optimizers)
-    participants.push_back(optimizer->prepare(device, scales, sharing));
-  std::vector<kernels::ScaleUpdate> scale_updates;
-  for (LossScale* scale : scales) {
-    note_scale(*scale);
-    scale->move_to(device);
-    scale_updates.push_back(scale->update());
+  ShardGroup* shards = nullptr;
+  for (OptimizerImpl* optimizer : optimizers) {
+    if (reducer == nullptr && optimizer->shards_.group() == nullptr) continue;
+    optimizer->shards_.follow(optimizer->parameters_, optimizer->rule_->name);
+    if (shards == nullptr) shards = optimizer->shards_.group();
   }
-  optim::StepResult result{.grad_norm = allocate("step", std::ssize(optimizers), DType::F32, device),
-                           .skipped = allocate("step", {}, DType::Bool, device)};
-  // The CPU raises a bad index at once, so it never has one pending.
-  const Tensor faulted_ranks =
-      reducer != nullptr && device.is_cuda() ? count_faulted_ranks(device, *reducer) : Tensor();
-  const kernels::Settle settle{.participants = leader.participant_table_.assign(device, participants),
-                               .participant_count = std::ssize(participants),
-                               .scales = leader.scale_table_.assign(device, scale_updates),
-                               .scale_count = std::ssize(scale_updates),
-                               .fault = kernels::runtime(device).fault(),
-                               .faulted_ranks = data<double>(faulted_ranks),
-                               .norms = data<float>(result.grad_norm),
-                               .skipped = data<bool>(result.skipped)};
-
-  // 3. Measure, decide and apply, all on the device.
-  for (size_t i = 0; i < optimizers.size(); ++i)
-    optimizers[i]->slots_.measure("step", participants[i].table, device, sharing);
-  decide(optimizers, participants, scales, settle, device);
-  for (size_t i = 0; i < optimizers.size(); ++i) optimizers[i]->rule_->apply(device, participants[i]);
+  Transaction t;
+  finish_or_abandon(shards, [&] {
+    t = begin_transaction(optimizers, device, reducer, sharing);
+    if (shards != nullptr) prepare_weight_gather(optimizers, *shards);
+    // 3. Measure, decide and apply, all on the device.
+    for (size_t i = 0; i < optimizers.size(); ++i)
+      optimizers[i]->slots_.measure("step", t.participants[i].table, device, sharing);
+  });
+  decide(optimizers, t, shards);
+  finish_or_abandon(shards, [&] {
+    for (size_t i = 0; i < optimizers.size(); ++i) optimizers[i]->rule_->apply(device, t.participants[i]);
+    if (shards != nullptr) leader.weight_gather_.run(*shards);
+  });
 
   // 4. The host's bookkeeping, and the errors of earlier steps.
-  for (LossScale* scale : scales) scale->note_step();
+  for (LossScale* scale : t.scales) scale->note_step();
   for (OptimizerImpl* optimizer : optimizers) {
     optimizer->mark_written();
     if (reducer != nullptr) ++optimizer->steps_on_ranks_;
   }
   if (step_in_capture != nullptr) {
     for (OptimizerImpl* optimizer : optimizers) StepHook::of(*optimizer)->end_step(optimizers);
-    return result;
+    return t.result;
   }
   for (OptimizerImpl* optimizer : optimizers) optimizer->start_status_read(optimizer->status_);
   check_statuses(optimizers, device.is_cuda() ? kStatusLag : 0);
-  return result;
+  return t.result;
 }
 
 }  // namespace lockstep::detail

@@ -1,6 +1,6 @@
 // Seeded random training programs on several ranks, with faults on single ranks. After each step, all ranks
 // have the same state. A run that is saved and resumed, and one without the calls that are refused, end with
-// the same bits.
+// the same bits, and so do all three with a sharded optimizer.
 
 #include <random>
 
@@ -35,6 +35,9 @@ struct RanksProgram {
     saved_after = 1 + below(kStepsPerProgram - 1);
     for (Events& each : events)
       each = {sometimes(), sometimes(), sometimes(), sometimes(), sometimes(), sometimes() >= 0};
+    bucket_cap_mb = below(2) == 0 ? kTinyBuckets.bucket_cap_mb : 25;
+    width =
+        device().is_cpu() && below(4) == 0 ? 4100 : 6;  // wide enough for a weight to be cut between ranks
   }
 
   uint64_t seed;
@@ -42,12 +45,14 @@ struct RanksProgram {
   int64_t accumulation;
   int64_t samples;
   int64_t saved_after;
+  double bucket_cap_mb;
+  int64_t width;
   std::array<Events, kStepsPerProgram> events{};
 };
 
 class RanksRun {
  public:
-  RanksRun(const RanksProgram& program, Group group, bool with_refusals)
+  RanksRun(const RanksProgram& program, Group group, bool with_refusals, bool sharded)
       : program_(program),
         group_(group),
         with_refusals_(with_refusals),
@@ -56,7 +61,7 @@ class RanksRun {
                       .seed = program.seed,
                       .device = device(),
                       .group = group,
-                      .data_parallel = kTinyBuckets,
+                      .data_parallel = {.bucket_cap_mb = program.bucket_cap_mb, .shard_optimizer = sharded},
                       .scaler = {.init_scale = 1024, .growth_interval = 2}}),
         loader_(data::TensorDataset({linspace(-2, 2, 4 * program.samples).view({-1, 4})}),
                 {.batch_size = 3, .shuffle = true}) {
@@ -148,8 +153,9 @@ class RanksRun {
   const dist::ProcessGroup& group_;
   bool with_refusals_;
   training::Accelerator accelerator_;
-  nn::Sequential body_{nn::Linear(4, 6), nn::BatchNorm1d(6), nn::Tanh(), nn::Dropout(0.25)};
-  nn::Linear head_{6, 1};
+  nn::Sequential body_{nn::Linear(4, program_.width), nn::BatchNorm1d(program_.width), nn::Tanh(),
+                       nn::Dropout(0.25)};
+  nn::Linear head_{program_.width, 1};
   optim::AdamW adam_{body_.parameters(), {.lr = 0.01, .max_grad_norm = 1}};
   optim::SGD sgd_{head_.parameters(), {.lr = 0.01, .momentum = 0.5}};
   data::DataLoader loader_;
@@ -165,9 +171,14 @@ TEST(RandomPrograms, OnRanksStayEqualThroughFaultsAndResumeExactly) {
         const RanksProgram program(seed, world_size);
         const std::string folder =
             shared_folder() + "/" + std::to_string(world_size) + "-" + std::to_string(seed);
-        const StateDict unbroken = RanksRun(program, group, false).finish("", false);
-        EXPECT_TRUE(identical(RanksRun(program, group, true).finish(folder, false), unbroken));
-        EXPECT_TRUE(identical(RanksRun(program, group, true).finish(folder, true), unbroken));
+        const StateDict unbroken = RanksRun(program, group, false, false).finish("", false);
+        EXPECT_TRUE(identical(RanksRun(program, group, false, true).finish("", false), unbroken));
+        for (const bool sharded : {false, true}) {
+          SCOPED_TRACE(sharded ? "sharded" : "plain");
+          const std::string saves = folder + (sharded ? "-sharded" : "-plain");
+          EXPECT_TRUE(identical(RanksRun(program, group, true, sharded).finish(saves, false), unbroken));
+          EXPECT_TRUE(identical(RanksRun(program, group, true, sharded).finish(saves, true), unbroken));
+        }
       }
     });
   }

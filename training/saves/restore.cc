@@ -31,6 +31,7 @@ class Restorer {
       : run_(run),
         manifest_(std::move(snapshot.manifest)),
         states_(std::move(snapshot.files)),
+        placeholders_(std::move(snapshot.placeholders)),
         save_(std::move(save)) {}
 
   /// Apart from loading, because a `state_dict` may be collective, and a rank whose load failed would miss
@@ -263,16 +264,12 @@ class Restorer {
       }
     }
 
-    // Loading overwrites the counters, but replaces the moments, so the old ones need no copy.
-    StateDict before = impl.shared_state();
-    for (auto& [key, value] : before) {
-      if (value.dim() == 0) value = value.clone();
-    }
+    std::function<void()> undo = impl.remember();
     const std::vector<double> rates = impl.rates();
-    impl.load_state_dict(state);
+    impl.load_state_dict(state, placeholders_);
     for (const std::string& change : replaced_rates(rates, impl))
       overridden_.push_back(concat("in '", name, "' ", change));
-    undo_.emplace_back([&impl, before] { impl.load_state_dict(before); });
+    undo_.push_back(std::move(undo));
   }
 
   void load(const std::string& name, data::DataLoader* loader) { swap_state(*loader, states_[name]); }
@@ -306,6 +303,7 @@ class Restorer {
   const RunState& run_;
   const Manifest manifest_;
   std::map<std::string, StateDict> states_;
+  const Placeholders placeholders_;
   const std::filesystem::path save_;
   std::optional<ModelTensors> tensors_;
   std::map<std::string, StateDict> custom_before_;

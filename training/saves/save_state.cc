@@ -37,10 +37,33 @@ std::string write_files(const Snapshot& snapshot, const fs::path& draft) {
   std::string digests;
   for (const auto& [name, tensors] : snapshot.files) {
     FileDigest digest;
-    write_safetensors("save_state", tensors, file_in(draft, name), {},
-                      [&](const void* bytes, size_t size) { digest.add(bytes, size); });
+    write_safetensors(
+        "save_state", tensors, file_in(draft, name), {},
+        [&](const void* bytes, size_t size) { digest.add(bytes, size); }, snapshot.placeholders);
     digests += concat(name, ' ', std::to_string(digest.bytes), ' ', std::to_string(digest.crc32), '\n');
   }
+  return digests;
+}
+
+/// Collective. Rank 0 writes a sharded optimizer's state as whole tensors, which the ranks gather one at a
+/// time. So the save is the same as without sharding, and no rank ever holds all of the state.
+std::string write_own_files(const dist::ProcessGroup& group, const Snapshot& snapshot,
+                            const fs::path& draft) {
+  if (group.rank() != 0) {
+    serve_gathers(group, snapshot);
+    return write_files(snapshot, draft);
+  }
+  std::string digests;
+  std::exception_ptr failure;
+  try {
+    digests = write_files(snapshot, draft);
+  } catch (const dist::MismatchError&) {
+    throw;  // from a gather, so every rank has it already
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  serve_gathers(group, snapshot);
+  if (failure) std::rethrow_exception(failure);
   return digests;
 }
 
@@ -50,6 +73,22 @@ void add_digests(Manifest& manifest, const std::string& digests) {
   for (std::string name; lines >> name >> digest.bytes >> digest.crc32;) manifest.files[name] = digest;
 }
 
+/// Leaves the moments in the file, so that each is read only when it is needed, and only this rank's share.
+StateDict read_optimizer(const fs::path& path, Placeholders& placeholders) {
+  const auto file = std::make_shared<SafetensorsFile>(path);
+  StateDict state;
+  for (const SafetensorsFile::Entry& entry : file->entries()) {
+    const bool is_moment = entry.shape.numel() > 1 && entry.name.find('/') != std::string::npos &&
+                           !entry.name.ends_with(concat('/', kValueKey));
+    const auto read = [file, &entry](int64_t first, int64_t count) {
+      return file->read(entry, count, first);
+    };
+    state[entry.name] =
+        is_moment ? placeholders.add(entry.shape, entry.dtype, read) : file->read(entry, entry.shape);
+  }
+  return state;
+}
+
 /// Reads the files that this rank needs. A rank that the save did not have gets those of rank 0.
 Snapshot read_files(const fs::path& save, int rank) {
   Snapshot snapshot{.manifest = read_manifest(save)};
@@ -57,7 +96,10 @@ Snapshot read_files(const fs::path& save, int rank) {
   for (const auto& [name, digest] : snapshot.manifest.files) {
     if (!snapshot.manifest.objects.contains(name) && name != kScalerFile && name != own) continue;
     verify(file_in(save, name), digest);
-    snapshot.files[name] = load_safetensors(file_in(save, name));
+    const auto object = snapshot.manifest.objects.find(name);
+    const bool is_optimizer = object != snapshot.manifest.objects.end() && object->second == "optimizer";
+    snapshot.files[name] = is_optimizer ? read_optimizer(file_in(save, name), snapshot.placeholders)
+                                        : load_safetensors(file_in(save, name));
   }
   return snapshot;
 }
@@ -99,8 +141,8 @@ fs::path save_run(const RunState& run, SaveFolders& folders, const fs::path& fol
                                .payload;
   const fs::path draft = draft_path(folder, name);
   try {
-    for (const Answer& digests :
-         gather_from_all_ranks(run.group, "save_state", [&] { return write_files(snapshot, draft); })) {
+    for (const Answer& digests : gather_from_all_ranks(
+             run.group, "save_state", [&] { return write_own_files(run.group, snapshot, draft); })) {
       add_digests(snapshot.manifest, digests.payload);
     }
     run_on_all_ranks(run.group, "save_state", [&] {

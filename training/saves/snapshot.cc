@@ -1,5 +1,6 @@
 
 #include <lockstep/data/loading/loader.h>
+#include <lockstep/dist/transport/group.h>
 #include <lockstep/kernels/runtime/fail.h>
 #include <lockstep/optim/step/optimizer_impl.h>
 #include <lockstep/optim/step/state_names.h>
@@ -8,6 +9,13 @@
 
 namespace lockstep::detail {
 namespace {
+
+constexpr const char* kGathering = "save_state, to gather a sharded optimizer's state";
+
+/// Collective: the number of the gather that rank 0 wants next, which is empty if it wants no more.
+std::string agree_on_gather(const dist::ProcessGroup& group, const std::string& wanted = {}) {
+  return group.impl().agree(kGathering, wanted).front().payload;
+}
 
 class SnapshotBuilder {
  public:
@@ -70,7 +78,16 @@ class SnapshotBuilder {
     const auto add_of_parameter = [&](size_t i, const std::string& key, const Tensor& tensor) {
       add_tensor(name, concat(names[i], '/', key), tensor, leaf_of(parameters[i])->local);
     };
-    for (const auto& [key, tensor] : impl.shared_state()) {
+    const auto placeholder = [&](const Shape& shape, DType dtype, const OptimizerImpl::Gather& gather) {
+      const size_t number = snapshot_.gathers.size();
+      snapshot_.gathers.emplace_back([gather] { return gather(kGathering); });
+      return snapshot_.placeholders.add(shape, dtype,
+                                        [&group = run_.group, number, gather](int64_t first, int64_t count) {
+                                          agree_on_gather(group, std::to_string(number));
+                                          return gather(kGathering).flatten().slice(0, first, first + count);
+                                        });
+    };
+    for (const auto& [key, tensor] : impl.shared_state(placeholder)) {
       const auto parts = split_key(key);
       parts ? add_of_parameter(parts->first, parts->second, tensor) : add_shared(name, {{key, tensor}});
     }
@@ -146,5 +163,11 @@ std::pair<std::string, std::string> split_name(const std::string& name) {
 }
 
 Snapshot take_snapshot(const RunState& run) { return SnapshotBuilder(run).build(); }
+
+void serve_gathers(const dist::ProcessGroup& group, const Snapshot& snapshot) {
+  if (snapshot.gathers.empty()) return;
+  for (std::string number; !(number = agree_on_gather(group)).empty();)
+    snapshot.gathers.at(std::stoull(number))();
+}
 
 }  // namespace lockstep::detail

@@ -2,6 +2,7 @@
 
 #include <tuple>
 
+#include <lockstep/core/io/placeholders.h>
 #include <lockstep/core/ops/loading.h>
 #include <lockstep/training/accelerator/prepared.h>
 #include <lockstep/training/saves/manifest.h>
@@ -26,6 +27,11 @@ struct RunState {
 struct Snapshot {
   Manifest manifest = {};
   std::map<std::string, StateDict> files = {};
+  /// For the optimizers' state in `files`: all of it in a load, and what is sharded in a save.
+  Placeholders placeholders = {};
+  /// In a save, each of those has a collective call that gathers it. Reading a placeholder on rank 0 makes
+  /// that call, while the other ranks are in `serve_gathers`.
+  std::vector<std::function<Tensor()>> gathers = {};
 };
 
 /// In a rank's file, the name of the accelerator's own generator.
@@ -64,5 +70,9 @@ std::pair<std::string, std::string> split_name(const std::string& name);
 
 /// What this rank has to write. It shares the memory of models and optimizers, and copies none of it.
 Snapshot take_snapshot(const RunState& run);
+
+/// Collective. Rank 0 calls it once it needs no more of the snapshot's placeholders. The others call it at
+/// once, and send their pieces of whichever tensor rank 0 asks for until then.
+void serve_gathers(const dist::ProcessGroup& group, const Snapshot& snapshot);
 
 }  // namespace lockstep::detail

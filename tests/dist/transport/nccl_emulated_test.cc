@@ -316,29 +316,34 @@ TEST_F(EmulatedNccl, TheFirstBucketLeavesBeforeBackwardEnds) {
   });
 }
 
+void check_warm_step(const ProcessGroup& group, bool sharded) {
+  Mlp model;
+  model.to(device());
+  const dist::DataParallel ddp(model, group,
+                               {.bucket_cap_mb = kSmallBuckets.bucket_cap_mb, .shard_optimizer = sharded});
+  optim::AdamW optimizer(model.parameters(), {.max_grad_norm = 1});
+  amp::GradScaler scaler;
+  const Tensor x = sample({3, 4}, F32) * (group.rank() + 1);
+  emulator::Counters before;
+  // Step n reads the status of step n - 8.
+  for (int step = 0; step < 10; ++step) {
+    before = counters();
+    const amp::Autocast autocast(F16);
+    optimizer.zero_grad();
+    scaler.backward(model(x), {.weight = 3, .sync = true});
+    scaler.step(optimizer);
+  }
+  const emulator::Counters after = counters();
+  EXPECT_GT(after.collectives, before.collectives);
+  EXPECT_LE(after.newest_awaited, before.enqueued);
+  if (is_switched_on("LOCKSTEP_NO_MEMORY_CACHE")) return;
+  EXPECT_EQ(after.device_mallocs, before.device_mallocs);
+  EXPECT_EQ(after.pinned_mallocs, before.pinned_mallocs);
+}
+
 TEST_F(EmulatedNccl, AWarmDistributedStepNeitherWaitsForItsOwnWorkNorAllocates) {
   on_ranks(2, [](const ProcessGroup& group) {
-    Mlp model;
-    model.to(device());
-    const dist::DataParallel ddp(model, group, kSmallBuckets);
-    optim::AdamW optimizer(model.parameters(), {.max_grad_norm = 1});
-    amp::GradScaler scaler;
-    const Tensor x = sample({3, 4}, F32) * (group.rank() + 1);
-    emulator::Counters before;
-    // Step n reads the status of step n - 8.
-    for (int step = 0; step < 10; ++step) {
-      before = counters();
-      const amp::Autocast autocast(F16);
-      optimizer.zero_grad();
-      scaler.backward(model(x), {.weight = 3, .sync = true});
-      scaler.step(optimizer);
-    }
-    const emulator::Counters after = counters();
-    EXPECT_GT(after.collectives, before.collectives);
-    EXPECT_LE(after.newest_awaited, before.enqueued);
-    if (is_switched_on("LOCKSTEP_NO_MEMORY_CACHE")) return;
-    EXPECT_EQ(after.device_mallocs, before.device_mallocs);
-    EXPECT_EQ(after.pinned_mallocs, before.pinned_mallocs);
+    for (const bool sharded : {false, true}) check_warm_step(group, sharded);
   });
 }
 

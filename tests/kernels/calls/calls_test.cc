@@ -1,6 +1,7 @@
 // Every CUDA kernel against the CPU backend, at the sizes and alignments that choose its paths. Both are
 // checked against arithmetic and PyTorch through the public API, on smaller inputs.
 #include <lockstep/kernels/calls/accumulate_many.h>
+#include <lockstep/kernels/calls/copy_pieces.h>
 #include <lockstep/kernels/calls/for_each.h>
 #include <lockstep/kernels/calls/indexing.h>
 #include <lockstep/kernels/calls/map.h>
@@ -377,6 +378,26 @@ TEST_F(CudaCalls, ClippingAgrees) {
       }
     }
   }));
+}
+
+TEST_F(CudaCalls, CopyingPiecesAgrees) {
+  for (const DType dtype : {F32, F64}) {
+    EXPECT_TRUE(agrees_with_cpu([=](Workbench& bench) {
+      std::vector<CopiedPiece> pieces;
+      int64_t chunks = 0;
+      // The last is read from an odd address.
+      for (const int64_t count : {int64_t{3}, kChunk + 5, int64_t{130}, int64_t{1031}}) {
+        const auto index = std::ssize(pieces);
+        const DType half = index == 1 ? F16 : BF16;
+        pieces.push_back(
+            {bench.output(dtype, count), advance(bench.random(dtype, count + 1), dtype, index / 3),
+             index > 0 ? bench.output(half, count) : nullptr, count, chunks, half == BF16 ? 1 : 0});
+        chunks += ceil_div(count, kChunk);
+      }
+      bench.run(CopyPieces{bench.table(pieces), std::ssize(pieces), chunks, dtype});
+      bench.run(CopyPieces{});
+    }));
+  }
 }
 
 TEST_F(CudaCalls, ProductsAgreeForEveryTransposition) {

@@ -1,0 +1,43 @@
+#include <lockstep/kernels/calls/copy_pieces.h>
+#include <lockstep/kernels/cuda/pack.cuh>
+#include <lockstep/kernels/cuda/team.cuh>
+
+namespace lockstep::kernels {
+namespace cuda {
+namespace {
+
+template <class T>
+LOCKSTEP_KERNEL_CODE void copy_chunk(const CopiedPiece& piece, const Chunk& chunk) {
+  const auto copy = [&]<int N>(Width<N>, int64_t i) {
+    const int64_t offset = chunk.begin + i;
+    const auto values = load_pack<T, N>(piece.from, offset);
+    store_pack<T>(piece.to, offset, values);
+    if (piece.half_copy == nullptr) return;
+    piece.is_bf16 != 0 ? store_pack<BFloat16>(piece.half_copy, offset, values)
+                       : store_pack<Half>(piece.half_copy, offset, values);
+  };
+  for_each_pack<kPackWidth<T>>(threadIdx.x, kBlock, chunk.size,
+                               aligned(piece.to, piece.from, piece.half_copy), copy);
+}
+
+// Reads 4 bytes per element and writes 4 or 6. Chunks differ in size, so each gets a block of its own and the
+// hardware balances them. Left to itself, ptxas spills a register to fit more blocks on a multiprocessor.
+LOCKSTEP_KERNEL __launch_bounds__(kBlock, 4) copy_pieces_kernel(CopyPieces call) {
+  for (int64_t c = blockIdx.x; c < call.chunks; c += gridDim.x) {
+    const Chunk chunk = call.find(c);
+    const CopiedPiece piece = call.pieces[chunk.slot];
+    call.dtype == DType::F64 ? copy_chunk<double>(piece, chunk) : copy_chunk<float>(piece, chunk);
+  }
+}
+
+void copy_pieces(const CopyPieces& call, const Stream& stream) {
+  const Grid grid{.blocks = std::min<int64_t>(call.chunks, 1 << 20), .threads = kBlock};
+  if (call.chunks > 0) launch<copy_pieces_kernel>(grid, stream, call);
+}
+
+}  // namespace
+}  // namespace cuda
+
+void CopyPieces::on_cuda(cuda::Stream& stream) const { cuda::copy_pieces(*this, stream); }
+
+}  // namespace lockstep::kernels

@@ -1,0 +1,139 @@
+#include <lockstep/kernels/math/element.h>
+#include <lockstep/optim/step/piece_gather.h>
+#include <lockstep/optim/step/state_shards.h>
+
+namespace lockstep::detail {
+namespace {
+
+/// State moves in parcels of about this many elements, which is all that is ever whole at once.
+constexpr int64_t kParcelElements = 4 << 20;
+
+Tensor piece_in(const Tensor& whole, Piece piece) {
+  return whole.view({whole.numel()}).slice(0, piece.begin, piece.begin + piece.size);
+}
+
+/// Calls `visit(parameter, state)` for each state tensor that has been made.
+template <class Visitor>
+void for_each_state(std::span<OptimizedParameter> parameters, const Visitor& visit) {
+  for (OptimizedParameter& parameter : parameters) {
+    for (ParameterState& state : parameter.state) {
+      if (state.value.defined()) visit(*parameter.leaf, state);
+    }
+  }
+}
+
+}  // namespace
+
+Piece StateShards::own_piece(const ParameterState& state) const {
+  return state.sharding.piece_of(group_ ? group_->rank() : 0, state.shape.numel());
+}
+
+Shape StateShards::own_shape(const ParameterState& state) const {
+  const int64_t size = own_piece(state).size;
+  return size == state.shape.numel() ? state.shape : Shape{size};
+}
+
+void StateShards::join_group_of(std::span<const OptimizedParameter> parameters) {
+  const auto sharded = std::ranges::find_if(
+      parameters, [](const OptimizedParameter& parameter) { return parameter.leaf->shard.group != nullptr; });
+  group_ = sharded != parameters.end() ? sharded->leaf->shard.group->shared_from_this() : nullptr;
+}
+
+/// The states share a device and a dtype.
+std::vector<Tensor> StateShards::wholes_of(std::span<const ParameterState* const> states) const {
+  std::vector<Tensor> wholes;
+  std::vector<PieceGather::Part> parts;
+  for (const ParameterState* state : states) {
+    const Tensor& own = state->value;
+    wholes.push_back(own);
+    if (!state->sharding.is_sharded()) continue;
+    wholes.back() = allocate("shard_optimizer", state->shape, own.dtype(), own.device());
+    piece_in(wholes.back(), own_piece(*state)).copy_(own.view({own.numel()}));
+    parts.push_back({wholes.back(), state->sharding});
+  }
+  PieceGather gather;
+  gather.prepare(*group_, parts);
+  gather.run(*group_);
+  return wholes;
+}
+
+Tensor StateShards::gather(const ParameterState& state, const std::string& action) const {
+  const auto modes = plain_modes();
+  const Answers layouts = group_->agree(action, to_payload(state.sharding));
+  if (layouts.size() > 1) {
+    fail("the optimizer's state is sharded in one way on rank 0 and in another on rank ", layouts[1].rank,
+         "; load a state on all ranks or on none");
+  }
+  Tensor whole;
+  finish_or_abandon(group(), [&] { whole = wholes_of(std::array{&state}).front(); });
+  return whole;
+}
+
+void StateShards::move(const Moves& moves, const char* rule_name) const {
+  if (moves.empty()) return;
+  const auto travels = [](const auto& each) { return each.first->sharding.is_sharded(); };
+  if (std::ranges::any_of(moves, travels))
+    group_->agree(concat("a step that first moves the sharded state of ", rule_name, " to new owners"), {});
+  finish_or_abandon(group(), [&] {
+    for (auto next = moves.begin(); next != moves.end();) {
+      const auto first = next;
+      const Tensor like = first->first->value;
+      std::vector<const ParameterState*> parcel;
+      for (int64_t size = 0; next != moves.end() && size < kParcelElements; ++next) {
+        const ParameterState& state = *next->first;
+        if (state.value.dtype() != like.dtype() || state.value.device() != like.device()) break;
+        parcel.push_back(&state);
+        size += state.shape.numel();
+      }
+      auto move = first;
+      for (const Tensor& whole : wholes_of(parcel)) {
+        const auto& [state, sharding] = *move++;
+        ParameterState moved{state->name, state->shape, {}, sharding};
+        moved.value = piece_in(whole, own_piece(moved)).clone().view(own_shape(moved));
+        *state = std::move(moved);
+      }
+    }
+  });
+}
+
+void StateShards::follow(std::span<OptimizedParameter> parameters, const char* rule_name) {
+  // Once their `DataParallel` has ended, the ranks may differ in which parameters have gradients.
+  Moves orphans;
+  for_each_state(parameters, [&](const Leaf& leaf, ParameterState& state) {
+    if (state.sharding.is_sharded() && leaf.shard.group != group()) orphans.emplace_back(&state, Sharding());
+  });
+  move(orphans, rule_name);
+  join_group_of(parameters);
+
+  Moves moves;
+  for_each_state(parameters, [&](const Leaf& leaf, ParameterState& state) {
+    if (leaf.has_grad() && state.sharding != leaf.shard.sharding)
+      moves.emplace_back(&state, leaf.shard.sharding);
+  });
+  move(moves, rule_name);
+  if (orphans.empty() && moves.empty()) return;
+  // What has stayed would keep alive the whole allocation that it was made in.
+  finish_or_abandon(group(), [&] {
+    for_each_state(parameters, [](const Leaf& /*leaf*/, ParameterState& state) {
+      const Tensor& base = state.value.impl().base;
+      if (base.defined() && base.numel() > state.value.numel()) state.value = state.value.clone();
+    });
+  });
+}
+
+void StateShards::plan_load(std::span<OptimizedParameter> parameters) {
+  join_group_of(parameters);
+  std::vector<ParameterState*> states;
+  int64_t total = 0;
+  for (OptimizedParameter& parameter : parameters) {
+    for (ParameterState& state : parameter.state) {
+      state.sharding = {};
+      if (!group_ || !state.value.defined() || parameter.leaf->shard.group != group()) continue;
+      state.sharding.offset = std::exchange(total, total + state.shape.numel());
+      states.push_back(&state);
+    }
+  }
+  for (ParameterState* state : states) state->sharding.per_rank = total / group_->world_size() + 1;
+}
+
+}  // namespace lockstep::detail
