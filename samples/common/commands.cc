@@ -48,6 +48,7 @@ TrainCommand::TrainCommand(Flags& flags, const std::string& noun, const std::str
   flags.add("batch-size", settings.batch_size, "The " + noun + " per rank and micro-batch", 1);
   flags.add("accumulation", options.accumulation_steps, "Micro-batches per step", 1);
   flags.add("optimizer", settings.optimizer, "Adafactor needs far less memory", {"adamw", "adafactor"});
+  flags.add("shard-optimizer", options.data_parallel.shard_optimizer, kShardHelp);
   flags.add("lr", settings.lr, "By default " + default_lr);
   flags.add("warmup-steps", settings.warmup_steps, "The rate rises linearly over these");
   flags.add("max-grad-norm", settings.max_grad_norm, "Gradients are clipped to this norm");

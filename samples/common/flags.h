@@ -12,6 +12,9 @@ namespace samples {
 /// The exit status of a run that SIGTERM or Ctrl-C stopped early.
 constexpr int kStopped = 130;
 
+/// The help of --shard-optimizer, which every training sample takes.
+constexpr const char* kShardHelp = "On several ranks, each keeps only its share of the optimizer's state";
+
 void print_version(const std::string& program);
 
 /// Binds flags to variables, whose values are the defaults. A flag added as "batch-size" is accepted as

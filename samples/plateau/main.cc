@@ -17,6 +17,7 @@ struct Settings {
   std::string validate_on = "all";
   int64_t batch_size = 64;
   bool resume = false;
+  bool shard_optimizer = false;
   DType precision = DType::F32;
   std::optional<Device> device;
   int64_t seed = 0;
@@ -59,8 +60,10 @@ int train(const Settings& settings) {
   data::DataLoader test(samples::load_labelled(settings.data, samples::Split::Test).rows(),
                         {.batch_size = 250});
 
-  training::Accelerator accelerator(
-      {.precision = settings.precision, .seed = settings.seed, .device = settings.device});
+  training::Accelerator accelerator({.precision = settings.precision,
+                                     .seed = settings.seed,
+                                     .device = settings.device,
+                                     .data_parallel = {.shard_optimizer = settings.shard_optimizer}});
   Classifier model;
   optim::Adam optimizer(model.parameters(), {.lr = 2e-3});
   optim::ReduceLROnPlateau scheduler(
@@ -120,6 +123,7 @@ int main(int argc, char** argv) {
   flags.add("validate-on", settings.validate_on, "Which ranks validate", {"rank0", "all"});
   flags.add("batch-size", settings.batch_size, "Per rank", 1);
   flags.add("resume", settings.resume, "Continues from the latest save in --out, if there is one");
+  flags.add("shard-optimizer", settings.shard_optimizer, samples::kShardHelp);
   flags.add("precision", settings.precision, "Of the forward and the backward");
   flags.add("device", settings.device, "By default a GPU if there is one");
   flags.add("seed", settings.seed, "Seeds the weights and the data order");

@@ -135,6 +135,7 @@ int main(int argc, char** argv) {
   flags.add("batch-size", job.settings.batch_size, "Pairs per rank and step", 1);
   flags.add("eval-every", eval_every, "Steps between the losses that early_terminate counts; by default 100",
             1);
+  flags.add("shard-optimizer", job.data_parallel.shard_optimizer, samples::kShardHelp);
   flags.add("device", job.device, "By default a GPU if there is one");
   flags.add("seed", seed, "Seeds the search and every trial");
   flags.add("wandb", project, "Also logs each trial as a run in this project of Weights & Biases");

@@ -13,6 +13,7 @@ struct Job {
   samples::RunSettings settings = {};
   t5::TrainSettings model = {};
   std::optional<lockstep::Device> device = {};
+  lockstep::dist::DataParallelOptions data_parallel = {};
   /// If set, each trial is also a run in Weights & Biases.
   std::optional<lockstep::training::WandbOptions> wandb = {};
 };
@@ -40,6 +41,7 @@ inline lockstep::training::TrialMetrics run_trial(const Job& job, const lockstep
                            .seed = trial.seed,
                            .device = job.device,
                            .group = group,
+                           .data_parallel = job.data_parallel,
                            .catch_signals = settings.stop_on_signal});
   accelerator.prepare("json_lines", json_lines);
   accelerator.prepare("tensorboard", tensorboard);

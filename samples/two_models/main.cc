@@ -22,6 +22,7 @@ struct Settings {
   int64_t batch_size = 64;
   bool shared_optimizer = false;
   bool resume = false;
+  bool shard_optimizer = false;
   DType precision = DType::F32;
   std::optional<Device> device;
   int64_t seed = 0;
@@ -53,6 +54,7 @@ int train(const Settings& settings) {
                                      .accumulation_steps = settings.accumulation,
                                      .seed = settings.seed,
                                      .device = settings.device,
+                                     .data_parallel = {.shard_optimizer = settings.shard_optimizer},
                                      .catch_signals = true});
   nn::Sequential encoder(nn::Flatten(), nn::Linear(784, 128), nn::ReLU(), nn::Dropout(0.1),
                          nn::Linear(128, 64), nn::ReLU());
@@ -127,6 +129,7 @@ int main(int argc, char** argv) {
   flags.add("batch-size", settings.batch_size, "Per rank and micro-batch", 1);
   flags.add("shared-optimizer", settings.shared_optimizer, "One optimizer with two groups, instead of two");
   flags.add("resume", settings.resume, "Continues from the latest save in --out, if there is one");
+  flags.add("shard-optimizer", settings.shard_optimizer, samples::kShardHelp);
   flags.add("precision", settings.precision, "Of the forward and the backward");
   flags.add("device", settings.device, "By default a GPU if there is one");
   flags.add("seed", settings.seed, "Seeds the weights, the data order and dropout");

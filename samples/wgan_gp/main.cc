@@ -17,6 +17,7 @@ struct Settings {
   int64_t iterations = 300;
   int64_t save_every = 50;
   bool resume = false;
+  bool shard_optimizer = false;
   std::optional<DType> precision;
   std::optional<Device> device;
   int64_t seed = 0;
@@ -48,8 +49,11 @@ int train(const Settings& settings) {
   check_outputs(settings.out);
   const bool on_gpu = settings.device ? settings.device->is_cuda() : cuda_device_count() > 0;
   const DType precision = settings.precision.value_or(on_gpu ? DType::F16 : DType::F32);
-  training::Accelerator accelerator(
-      {.precision = precision, .seed = settings.seed, .device = settings.device, .catch_signals = true});
+  training::Accelerator accelerator({.precision = precision,
+                                     .seed = settings.seed,
+                                     .device = settings.device,
+                                     .data_parallel = {.shard_optimizer = settings.shard_optimizer},
+                                     .catch_signals = true});
   const bool is_main = accelerator.is_main_process();
 
   wgan::Trainer trainer(accelerator, images);
@@ -115,6 +119,7 @@ int main(int argc, char** argv) {
   flags.add("save-every", settings.save_every, "Iterations between checkpoints, and between logged images",
             1);
   flags.add("resume", settings.resume, "Continues from the latest save in --out, if there is one");
+  flags.add("shard-optimizer", settings.shard_optimizer, samples::kShardHelp);
   flags.add("precision", settings.precision, "By default fp16 on a GPU and fp32 on a CPU");
   flags.add("device", settings.device, "By default a GPU if there is one");
   flags.add("seed", settings.seed, "Seeds the weights, the batches and the noise");

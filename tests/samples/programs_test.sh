@@ -174,6 +174,7 @@ survives_kills() {
   write_fashion few
   "$tests/kill_and_resume.sh" "$program" 5 1 --data few --batch-size 16 --accumulation 3 --precision fp16
   "$tests/kill_and_resume.sh" "$program" 2 2 --data few --batch-size 17 --device cpu --shared-optimizer
+  "$tests/kill_and_resume.sh" "$program" 2 3 --data few --batch-size 17 --device cpu --shard-optimizer
 }
 
 stops_all_ranks_on_sigterm() {
