@@ -155,6 +155,7 @@ lets_ranks_stop_together() {
   kill -INT "$launcher"
   finish 130
   expect_lines 1 '^saved$'
+  expect_lines 1 '^lockstep-run: the ranks stopped on request$'
 }
 
 pauses_and_resumes() {
@@ -210,6 +211,38 @@ names_a_rank_killed_at_random() {
   done
   echo "In $round runs, every survivor named the killed rank. They noticed during:"
   sort moments | uniq -c
+}
+
+# Takes the numbers of ranks, and prints the counts of the busiest rank. Each step makes three agreements.
+scales_to_hundreds_of_ranks() {
+  local ranks depth messages bytes control descriptors first last
+  ulimit -n 1024
+  (($# > 0)) || set -- 4 16 64 256
+  for ranks in "$@"; do
+    start -n "$ranks" -- "$bin/lockstep_many_ranks" 20
+    finish 0
+    grep '^ranks' log
+    read -r _ _ _ messages _ bytes _ control _ descriptors _ first _ last < <(grep '^ranks' log)
+    for ((depth = 0; 1 << depth < ranks; ++depth)); do :; done
+    ((messages <= 6 * depth)) || fail "a step takes $messages control messages"
+    ((bytes <= 150 * messages)) || fail "the control messages have grown to $bytes bytes"
+    ((control <= 2 * depth + 2 && descriptors <= 4 * depth + 4)) || fail "a rank has $descriptors descriptors"
+    awk "BEGIN { exit !($last < $first / 2) }" || fail "the loss did not fall"
+  done
+}
+
+names_one_of_hundreds_killed_at_random() {
+  local ranks=${1:-256}
+  local victim=$((RANDOM % ranks))
+  ulimit -n 1024
+  start -n "$ranks" --grace 100 -- "$bin/lockstep_many_ranks" "$forever" sharded
+  eventually has_lines "$ranks" 'is process'
+  sleep "$(printf '0.%03d' $((RANDOM % 1000)))"
+  kill -KILL "$(sed -n "s/^\[$victim\] is process //p" log)"
+  finish 137
+  expect_lines $((ranks - 1)) "^\[[0-9]+\] rank $victim died"
+  expect_lines 1 "^lockstep-run: rank $victim failed first: it was killed by signal 9"
+  expect_no_process_left
 }
 
 runs_under_mpirun() {
