@@ -21,8 +21,8 @@ struct Answer {
 using Answers = std::vector<Answer>;
 
 /// For payloads that may differ when nothing is wrong: makes one of two neighbours', so that the messages
-/// stay small. Nothing keeps the two apart. It runs on any thread, and in an order that depends only on the
-/// world size.
+/// stay small. Returning `nullopt` keeps the two apart. It runs on any thread, and in an order that depends
+/// only on the world size.
 using Merge = std::function<std::optional<std::string>(const std::string& lower, const std::string& higher)>;
 
 /// For a struct of numbers, without padding.

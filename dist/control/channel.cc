@@ -23,7 +23,10 @@ constexpr dist::Seconds kLongestReleaseWait{30};
 
 }  // namespace
 
-Channel::Channel(Job job) : job_(std::move(job)), children_(children_of(job_.rank, job_.world_size)) {
+Channel::Channel(Job job)
+    : job_(std::move(job)),
+      children_(children_of(job_.rank, job_.world_size)),
+      progress_table_(job_.world_size) {
   if (job_.world_size == 1) return;
   for (const int peer : peers_of(job_.rank, job_.world_size)) peers_[peer];
   wakeup_ = FileDescriptor(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
@@ -84,7 +87,7 @@ void Channel::serve() {
     }
     if (eventfd_t wakeups = 0; interest->revents != 0) eventfd_read(wakeup_.get(), &wakeups);
     if (Clock::now() >= grace_ends_) break_if_a_peer_died();
-    if (progress_table_.size() > 0) report_progress();
+    if (!progress_table_.is_empty()) report_progress();
     if (supervise_) supervise_(broken_);
   }
 }
@@ -222,13 +225,13 @@ void Channel::await(Lock& lock, const std::string& action, dist::Seconds timeout
     return awaited.empty() || broken_;
   });
   // News of a failure can overtake the outcome of the call before it, which must still end alike on all
-  // ranks.
+  // ranks. Rank 0 is the first to have each outcome, so it never waits here.
   if (others_outcomes_ > outcomes_) {
     const Link& parent = peers_.at(parent_of(job_.rank)).link;
     wait_until(changed_, lock, after(kAnswerTime), [&] { return !outcome_.empty() || !parent.is_open(); });
     awaited = peers_where(is_awaited);
   }
-  // A rank 0 that could not pass its call on awaits nobody.
+  // If its own call is still here, the group broke before rank 0 could merge it with those of its children.
   if (awaited.empty() && own_call_.empty()) return;
   find_culprit(lock, timeout);
   throw_failure(action);
@@ -263,13 +266,11 @@ void Channel::await_release() {
 }
 
 void Channel::check_departed_ranks() {
-  const std::vector<int> early = peers_where(
-      [&](int /*rank*/, const Peer& peer) { return peer.left_after && *peer.left_after < progress_.calls; });
-  if (!early.empty()) {
-    break_group_locked(
-        {concat(name_ranks(early), " left the group while others still had collective calls to make"),
-         early.front()});
-  }
+  // Others may have left too, which only their own peers know.
+  const auto left_early = [&](int /*rank*/, const Peer& peer) {
+    return peer.left_after && *peer.left_after < progress_.calls;
+  };
+  if (!peers_where(left_early).empty()) start_inquiry(job_.timeout);
   for (auto& [rank, peer] : peers_) {
     if (!peer.awaited_count || transfers_ < *peer.awaited_count) continue;
     peer.awaited_count.reset();
@@ -330,28 +331,36 @@ void Channel::break_group_locked(const Failure& failure) {
   changed_.notify_all();
 }
 
+void Channel::start_inquiry(dist::Seconds timeout) {
+  if (inquiry_) return;
+  inquiry_ = timeout;
+  report_progress();
+}
+
 void Channel::report_progress() {
   break_if_a_peer_died();
+  if (broken_) return;
   progress_table_.add(job_.rank, progress_);
-  // A rank that has left cannot answer. If it left too early, its peers say so themselves.
   for (const auto& [rank, peer] : peers_) {
-    if (peer.left_after) progress_table_.add(rank, {.calls = INT64_MAX});
+    if (peer.left_after) progress_table_.add(rank, {.calls = *peer.left_after, .has_left = true});
   }
-  // At most once per tick, or each rank's row would cross each link in a message of its own.
-  if (broken_ || !progress_table_.has_news() || Clock::now() < next_news_) return;
-  send_to_peers(progress_table_.take_news());
-  next_news_ = after(Clock::kTick);
+  const auto quiet_time = Clock::now() - last_news_;
+  if (progress_table_.has_news()) {
+    // At most once per tick, or each rank's row would cross each link in a message of its own.
+    if (quiet_time < Clock::kTick) return;
+    send_to_peers(progress_table_.take_news());
+    last_news_ = Clock::now();
+  } else if (inquiry_ && (quiet_time > kAnswerTime || progress_table_.silent_ranks().empty())) {
+    break_group_locked(progress_table_.explain(job_.rank, *inquiry_));
+  }
 }
 
 void Channel::find_culprit(Lock& lock, dist::Seconds timeout) {
-  report_progress();
-  // For as long as rows keep coming, which takes longer in a larger job.
-  for (size_t known = 0; known < progress_table_.size() && !broken_;) {
-    known = progress_table_.size();
-    if (std::cmp_equal(known, job_.world_size)) break;
-    wait_until(changed_, lock, after(kAnswerTime), [&] { return progress_table_.size() > known || broken_; });
-  }
-  if (!broken_) break_group_locked(progress_table_.explain(job_.rank, job_.world_size, timeout));
+  start_inquiry(timeout);
+  wait_until(changed_, lock, Deadline::max(), [&] {
+    report_progress();
+    return broken_.load();
+  });
 }
 
 void Channel::throw_failure(const std::string& during) const {

@@ -100,13 +100,17 @@ class Channel {
   /// Waits until no peer `is_awaited`. If that fails, it finds out why and throws.
   void await(Lock& lock, const std::string& action, dist::Seconds timeout, const PeerTest& is_awaited);
 
-  /// Breaks the group if a peer left with fewer calls than this rank has made, and sends `Release` when due.
+  /// Starts an inquiry if a peer left with fewer calls than this rank has made, and sends `Release` when due.
   void check_departed_ranks();
   void break_if_a_peer_died();
   Message failure_message() const;
   void break_group_locked(const Failure& failure);
-  /// Adds this rank's rows to `progress_table_`, and sends the table's news if they are due.
+  /// Asks all ranks how far they are. The channel's thread breaks the group once it has their answers.
+  void start_inquiry(dist::Seconds timeout);
+  /// Adds this rank's rows to `progress_table_`, sends the table's news if they are due, and ends this rank's
+  /// inquiry if it can.
   void report_progress();
+  /// Starts an inquiry, and waits for the group to break.
   void find_culprit(Lock& lock, dist::Seconds timeout);
   [[noreturn]] void throw_failure(const std::string& during) const;
 
@@ -128,8 +132,9 @@ class Channel {
 
   std::optional<int> first_dead_;
   Deadline grace_ends_ = Deadline::max();  ///< when `first_dead_` breaks the group at the latest
-  ProgressTable progress_table_;           ///< empty until some rank's wait runs out
-  Deadline next_news_ = {};
+  ProgressTable progress_table_;           ///< empty until some rank starts an inquiry
+  Deadline last_news_ = {};                ///< when this rank last had new rows to send
+  std::optional<dist::Seconds> inquiry_;   ///< set if this rank has started one, to the timeout that ran out
   std::atomic<bool> broken_ = false;
   Failure failure_;
   mutable std::string error_;  ///< as it was first thrown

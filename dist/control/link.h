@@ -11,8 +11,7 @@ namespace lockstep::detail {
 struct Message {
   /// The first value stands for this version of the protocol. The comments list the fields.
   enum class Kind : uint32_t {
-    Hello = 0x4c4b5400,  ///< token, rank, world size, the port on which the sender listens, and "late" if it
-                         ///< has come before and its timeout has run out
+    Hello = 0x4c4b5400,  ///< token, rank, world size, the sender's port, and a word if it has come before
     Welcome,             ///< the token was right
     Refusal,             ///< why
     Addresses,           ///< a host and a port for each of the receiver's peers

@@ -5,7 +5,8 @@
 namespace lockstep::detail {
 namespace {
 
-/// Connections that may be waiting to say hello. A rank that loses its place among them calls again.
+/// Connections that may be waiting to say hello. Only rank 0 is called by more ranks than that, and those
+/// call again if they lose their place.
 constexpr size_t kMostUntrusted = 64;
 
 /// Takes the same time wherever they differ.

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cerrno>
+#include <set>
 
 #include <lockstep/dist/control/listener.h>
 #include <lockstep/dist/control/rendezvous.h>
@@ -13,10 +14,15 @@ using Kind = Message::Kind;
 using dist::Seconds;
 
 constexpr const char* kStarting = "init_process_group";
+/// Ends the `Hello` of a rank that has come before: it asks whether the job has failed, or says that its own
+/// timeout has run out.
+constexpr const char* kWaiting = "waiting";
 constexpr const char* kLate = "late";
 constexpr Seconds kRetryTime{0.02};
 constexpr Seconds kConnectTime{5};
 constexpr Seconds kReplyTime{2};
+/// Well within the timeout, so that a firewall is named before the ranks behind it blame rank 0.
+constexpr Seconds kLongestCallBack{20};
 /// Between a waiting rank's checks that rank 0 is still there.
 constexpr Seconds kCheckPeriod{1};
 
@@ -102,8 +108,8 @@ class Master {
     while (std::ssize(endpoints_) < job_.world_size - 1) {
       if (Clock::now() >= deadline) give_up(channel_, name_missing_ranks());
       for (auto& [link, greeting] : listener_->admit(deadline)) {
-        if (greeting.text(4) == kLate) {
-          deadline = Clock::now();
+        if (!greeting.text(4).empty()) {
+          if (greeting.text(4) == kLate) deadline = Clock::now();
         } else if (const std::string problem = why_not_in_job(greeting); !problem.empty()) {
           link.send(message_of({problem}));
           give_up(channel_, {problem});
@@ -133,7 +139,7 @@ class Master {
       // A rank whose connection was reset at once has no address.
       if (endpoint.host.empty())
         give_up(channel_, {concat("rank ", rank, " died while the others were starting"), rank});
-      Link link = call_rank(job_, endpoint, after(job_.timeout));
+      Link link = call_rank(job_, endpoint, after(std::min(job_.timeout / 2, kLongestCallBack)));
       if (!link.is_open()) give_up(channel_, unreachable(rank, endpoint));
       const std::vector<int> peers = peers_of(rank, job_.world_size);
       Message addresses{Kind::Addresses};
@@ -146,12 +152,23 @@ class Master {
     }
   }
 
-  /// A rank that has no peers yet can hear of a failure only from here.
-  void tell_all(const Failure& failure) const {
-    const Deadline end = after(kConnectTime);
+  /// A rank that has no peers yet can hear of a failure only from here. One that cannot be called, as behind
+  /// a firewall, gets the time to ask.
+  void tell_all(const Failure& failure) {
+    std::set<std::string> silent_hosts{""};
+    bool has_told_all = true;
     for (const auto& [rank, endpoint] : endpoints_) {
-      if (!endpoint.host.empty())
-        call_rank(job_, endpoint, std::min(end, after(kCheckPeriod))).send(message_of(failure));
+      Link link;
+      if (!silent_hosts.contains(endpoint.host)) {
+        link = call_rank(job_, endpoint, after(kCheckPeriod));
+        if (!link.is_open() && errno != ECONNREFUSED) silent_hosts.insert(endpoint.host);
+      }
+      link.send(message_of(failure));
+      has_told_all = has_told_all && link.is_open();
+    }
+    if (has_told_all || !listener_) return;
+    for (const Deadline end = after(kReplyTime); Clock::now() < end;) {
+      for (Arrival& arrival : listener_->admit(end)) arrival.link.send(message_of(failure));
     }
   }
 
@@ -244,22 +261,31 @@ class Joiner {
 
   void await_addresses(Deadline deadline) {
     const auto has_addresses = [&] { return addresses_.has_value(); };
-    const char* fate = nullptr;
-    while (fate == nullptr) {
-      if (listen_until(std::min(deadline, after(kCheckPeriod)), has_addresses)) return;
-      Link link(connect_to(master_, after(kCheckPeriod)));
-      if (!link.is_open() && errno == ECONNREFUSED) {
-        fate = "died";
-      } else if (Clock::now() >= deadline) {
-        // Only rank 0 knows who is missing.
-        Message late = hello(job_);
-        late.fields.emplace_back(kLate);
-        link.send(late);
-        fate = "stalled";
-      }
+    for (bool is_late = false; !listen_until(after(kCheckPeriod), has_addresses);) {
+      const bool was_late = std::exchange(is_late, Clock::now() >= deadline);
+      const bool is_there = ask_master(is_late ? kLate : kWaiting);
+      if (is_there && !was_late) continue;
+      if (listen_until(after(kReplyTime), has_addresses)) return;
+      if (is_there) ask_master(kLate);
+      give_up(channel_,
+              {concat("rank 0 ", is_there ? "stalled" : "died", " while the others were starting, or cannot ",
+                      "reach this rank at ", listener_->endpoint()),
+               0});
     }
-    if (!listen_until(after(kReplyTime), has_addresses))
-      give_up(channel_, {concat("rank 0 ", fate, " while the others were starting"), 0});
+  }
+
+  /// Throws if rank 0 reports a failure: only it knows who is missing. Returns false if it has stopped
+  /// listening.
+  bool ask_master(const char* state) {
+    Link link(connect_to(master_, after(kCheckPeriod)));
+    if (!link.is_open()) return errno != ECONNREFUSED;
+    Message question = hello(job_);
+    question.fields.emplace_back(state);
+    link.trust();
+    link.send(question);
+    const std::optional<Message> answer = link.await(after(kCheckPeriod / 2));
+    if (answer && answer->kind == Kind::Failure) give_up(channel_, failure_in(*answer));
+    return true;
   }
 
   void call_lower_peers(Deadline deadline) {

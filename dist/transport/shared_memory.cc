@@ -46,7 +46,8 @@ SharedMemory::SharedMemory(Channel& channel, const std::string& host, size_t byt
     const Merge blank_if_unequal = [](const std::string& a, const std::string& b) { return a == b ? a : ""; };
     return !exchange(text, blank_if_unequal).front().answer.payload.empty();
   };
-  if (!is_same_on_all(host)) return;
+  // Debian gives a machine's own name a second loopback address.
+  if (!is_same_on_all(host.starts_with("127.") ? "loopback" : host)) return;
 
   std::random_device entropy;
   const std::string name = concat("lockstep-", entropy(), '-', entropy());

@@ -4,6 +4,8 @@
 
 #include <unistd.h>
 
+#include <lockstep/dist/control/progress.h>
+#include <lockstep/dist/control/topology.h>
 #include <lockstep/dist/transport/group.h>
 #include <lockstep/kernels/runtime/fail.h>
 
@@ -223,6 +225,29 @@ TEST_F(FailureOverGloo, ARelayThatLeavesEarlyIsNamedByAll) {
     if (rank == 8) return;
     EXPECT_TRUE(breaks([&] { group.barrier(); }, "rank 8 left the group"));
   });
+}
+
+TEST_F(FailureOverGloo, SeveralRanksThatLeaveAreNamedTogether) {
+  on_processes(kRelayingRanks, [](int rank) {
+    const ProcessGroup all = dist::init_process_group();
+    std::optional<ProcessGroup> group = dist::init_process_group();
+    if (rank >= 8) group.reset();
+    all.barrier();
+    if (group) {
+      EXPECT_TRUE(breaks([&] { group->barrier(); }, "ranks 8 to 12 left the group"));
+    }
+  });
+}
+
+TEST(ProgressTable, BlamesNoRankThatOnlyDepartedPeersCouldSpeakFor) {
+  // All ranks have finished their 5 calls and left, but for rank 2, which is stopped, and rank 3, which waits
+  // for it.
+  detail::ProgressTable table(20);
+  table.add(3, {.calls = 5, .agreements = 5});
+  for (const int peer : detail::peers_of(3, 20)) {
+    if (peer != 2) table.add(peer, {.calls = 5, .has_left = true});
+  }
+  EXPECT_TRUE(table.explain(3, kShort).cause.starts_with("rank 2 stalled: no answer"));
 }
 
 TEST_F(FailureOverGloo, RanksThatNeverStartAreNamed) {

@@ -132,6 +132,18 @@ TEST_F(Rendezvous, NamesARankThatDiesWhileTheOthersAreStarting) {
   EXPECT_TRUE(throws([&] { master.get(); }, {"^rank 1 died"}));
 }
 
+TEST_F(Rendezvous, TellsARankThatItCannotCallBackWhenThatAsks) {
+  std::future<int> master = start(options(0));
+  const auto say_hello = [&](const char* state) {
+    Link link(knock());
+    link.send({Message::Kind::Hello, {"secret", "1", "2", "0", state}});
+    return link.await(after(kPatience)).value().text(0);
+  };
+  say_hello("");
+  EXPECT_NE(say_hello("waiting").find("cannot be reached at"), std::string::npos);
+  EXPECT_TRUE(throws([&] { master.get(); }, {"^rank 1", "cannot be reached at"}));
+}
+
 TEST_F(Rendezvous, NamesARankZeroThatDiesWhileTheOthersWait) {
   std::optional<Listener> listener(std::in_place, "secret", listen_on({master_}));
   std::future<int> waiting = start(options(1, 3));

@@ -148,6 +148,7 @@ TEST(Divergence, UnequalOptimizerStateIsFoundWithinAHundredSteps) {
 
 TEST(Divergence, ARankThatLeftOutATransferBreaksTheGroup) {
   with_gradients([](Group group, Pair& /*model*/, optim::Optimizer& optimizer) {
+    group.all_reduce(zeros({1}));  // connects Gloo
     if (group.rank() == 0) group.impl().start_all_reduce(zeros({1}));
     EXPECT_TRUE(throws([&] { optimizer.step(); }, {"^rank 1 gave up", "without a transfer"}));
   });
