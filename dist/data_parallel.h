@@ -16,7 +16,7 @@ struct DataParallelOptions {
   /// Sends f32 gradients as bf16: half the traffic, and sums that keep 8 significant bits.
   bool bf16_compression = false;
   /// Each rank keeps the optimizer state of only its share of the parameters, and updates only that share.
-  /// The results are the same. `Tensor::grad()` then refuses a gradient that has been reduced, and an
+  /// The results are the same. `Tensor::grad()` then refuses a gradient that is reduced into shares, and an
   /// optimizer's `state_dict` is collective.
   bool shard_optimizer = false;
 };

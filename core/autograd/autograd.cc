@@ -52,13 +52,11 @@ Tensor Tensor::grad() const {
     fail("grad: only leaves keep a gradient, and this tensor was computed; use grad(output, input)");
   if (leaf == nullptr || !leaf->has_grad()) return {};
   if (leaf->gradient.is_partial()) {
-    fail("grad: the gradient of ", leaf->describe("this tensor"),
-         " has been reduced with shard_optimizer, so each rank has only its share of it. For the norm of all "
-         "gradients, use the result of step() or clip_grad_norm_(); for this rank's own, use grad(loss, "
-         "parameter), "
-         "or look after a backward without .sync; for the mean over ranks, all_reduce that, or turn "
-         "shard_optimizer "
-         "off");
+    fail(
+        "grad: the gradient of ", leaf->describe("this tensor"),
+        " has been reduced with shard_optimizer, so each rank has only its share of it. For the norm of all ",
+        "gradients, use the result of step() or clip_grad_norm_(). For this rank's own gradient, use ",
+        "grad(loss, parameter), and all_reduce that for the mean; or turn shard_optimizer off");
   }
   const Tensor& sum = leaf->gradient.values();
   const Tensor& divisor = leaf->gradient.divisor();

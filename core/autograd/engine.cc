@@ -183,7 +183,7 @@ void run_backward(const Tensor& root, const BackwardOptions& options, const std:
   }
   const Tensor seed = make_seed("backward", root, options.gradient, scale ? scale->own.scale : Tensor());
   const std::vector<Leaf*> targets = pass.target_leaves();
-  for (const Leaf* leaf : targets) leaf->check_gradient_is_whole("backward");
+  for (const Leaf* leaf : targets) leaf->check_not_spoiled("backward");
   const Tensor weight = make_weight(options.weight, root.device());
   BackwardWeight weights(targets, weight, extra);
   const auto updated_by_hand = cleared_in_place(targets, scale.get());

@@ -58,7 +58,7 @@ class Gradient {
 
   /// Whether the user has written it in place since the last backward, as with `grad().zero_()`.
   bool is_edited() const { return state_ == State::Sum && version(values_) != known_version_; }
-  /// Whether it holds a part of a backward that failed, and so must not be used.
+  /// Whether it must not be used: it holds a part of a backward that failed, or it `has_lost_pieces`.
   bool is_spoiled() const { return spoiled_ && !is_edited(); }
 
   /// Whether it holds a piece of a sum over ranks, whose other pieces are on the others. If it is still
@@ -71,6 +71,9 @@ class Gradient {
   /// sum.
   const Tensor& joint_norms() const { return joint_norms_; }
 
+  /// Whether it holds, or has been summed with, a piece whose counterparts on other ranks are gone.
+  bool has_lost_pieces() const { return spoiled_ && lost_pieces_; }
+
   // Writing.
 
   /// `values()`, allocated if need be, for a kernel that overwrites an empty gradient and adds to any other.
@@ -79,7 +82,10 @@ class Gradient {
   void note_contribution(bool weighted);
   void note_scale(const std::shared_ptr<LossScale>& scale);
   /// Does nothing if it is empty.
-  void spoil() { spoiled_ = !is_empty(); }
+  void spoil(bool lost_pieces = false) {
+    spoiled_ = !is_empty();
+    lost_pieces_ = lost_pieces;
+  }
   /// Replaces it by a true gradient. The loss scales stay, so that an overflow still reaches them.
   void assign(const Tensor& gradient);
   /// With `ends_accumulation`, the next weighted backward starts a new total for the whole group.
@@ -132,6 +138,7 @@ class Gradient {
   int64_t steps_of_scale_ = 0;  ///< `LossScale::steps` when that scale was noted
   uint64_t known_version_ = 0;  ///< of `values_`, after the library last wrote them
   bool spoiled_ = false;
+  bool lost_pieces_ = false;  ///< why it is spoiled
 };
 
 }  // namespace lockstep::detail

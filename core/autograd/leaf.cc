@@ -45,11 +45,12 @@ void Leaf::zero_grad() {
   clear_grad();
 }
 
-void Leaf::check_gradient_is_whole(const char* op) const {
+void Leaf::check_not_spoiled(const char* op) const {
   if (!gradient.is_spoiled()) return;
-  if (gradient.is_partial() && reducer == nullptr) {
+  if (gradient.has_lost_pieces()) {
     fail(op, ": this rank has only its share of the gradient of ", describe("a tensor"),
-         ", from a DataParallel with shard_optimizer that has ended; call zero_grad() and compute it again");
+         ", and the other shares went ",
+         "with their DataParallel or were cleared; call zero_grad() on all ranks and compute it again");
   }
   fail(op, ": the gradient of ", describe("a tensor"),
        " comes from a backward that failed part of the way; call zero_grad() and compute it again");

@@ -45,7 +45,7 @@ struct Leaf : Node {
   /// The same at the user's request. If no step has seen the gradient, it still adjusts its loss scale.
   void zero_grad();
   /// Refuses `op` if the gradient is spoiled: by a backward that failed, or by the loss of its other pieces.
-  void check_gradient_is_whole(const char* op) const;
+  void check_not_spoiled(const char* op) const;
 
   /// Remembers the values' version, by which `was_written_since_backward` recognises an update by hand.
   void note_backward() { version_at_backward = values_version(); }

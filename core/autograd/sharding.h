@@ -78,7 +78,8 @@ struct LeafShard {
   ShardGroup* group = nullptr;  ///< null unless it has `shard_optimizer`
   Sharding sharding = {};       ///< set while the parameter is in a bucket
   size_t bucket = 0;            ///< tells that bucket from the group's others
-  bool stays_whole = false;     ///< some optimizer's rule cannot work on a piece, so one rank owns all of it
+  /// How many of its optimizers cannot work on a piece. With any, one rank owns all of it.
+  int whole_tensor_rules = 0;
 };
 
 }  // namespace lockstep::detail

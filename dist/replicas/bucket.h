@@ -39,7 +39,7 @@ class Bucket {
   Bucket(std::vector<Slice> slices, bool bf16_compression);
   /// Whether that leaf belongs in a scattered bucket.
   static bool is_scattered(const Leaf& leaf) {
-    return leaf.shard.group != nullptr && !leaf.shard.stays_whole;
+    return leaf.shard.group != nullptr && leaf.shard.whole_tensor_rules == 0;
   }
   bool is_scattered() const { return scattered_; }
 

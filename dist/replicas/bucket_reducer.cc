@@ -54,7 +54,9 @@ void BucketReducer::number_members() {
          known != number_before.end() ? before[known->second].expected_version : version(tensor)});
     return true;
   };
+  int number = 0;
   for (Replica& replica : replicas_) {
+    replica.number = number++;
     replica.covered.clear();
     for (const Tensor& parameter : replica.parameters) {
       Leaf* leaf = leaf_of(parameter);
@@ -69,7 +71,7 @@ void BucketReducer::number_members() {
   // Nothing can bring the other ranks' pieces of these any more.
   for (const Member& member : before) {
     if (member.leaf != nullptr && member.leaf->reducer == nullptr && member.leaf->gradient.is_partial())
-      member.leaf->gradient.spoil();
+      member.leaf->gradient.spoil(/*lost_pieces=*/true);
   }
 }
 
@@ -130,6 +132,8 @@ void BucketReducer::enqueue(const Report& all) {
       bool due = false;
       for (Bucket::Slice& slice : bucket.slices()) {
         const Report::Flags flags = all.flags[slice.member];
+        Gradient& gradient = slice.leaf->gradient;
+        if ((flags & Report::kLostPieces) != 0 && gradient.is_partial()) gradient.spoil(/*lost_pieces=*/true);
         due = due || (flags & kDue) == kDue;
         slice.content = (flags & Report::kWeighted) != 0 ? Bucket::Content::Weighted
                         : (flags & Report::kPlain) != 0  ? Bucket::Content::Plain
@@ -149,7 +153,8 @@ void BucketReducer::complete_partial_sums(const Bucket& bucket, const Report& al
   std::vector<Leaf*> leaves;
   std::vector<PieceGather::Part> parts;
   for (const Bucket::Slice& slice : bucket.slices()) {
-    if ((all.flags[slice.member] & (Report::kPartial | Report::kAddedTo)) != Report::kPartial) continue;
+    constexpr Report::Flags kAsked = Report::kPartial | Report::kAddedTo | Report::kLostPieces;
+    if ((all.flags[slice.member] & kAsked) != Report::kPartial) continue;
     leaves.push_back(slice.leaf);
     parts.push_back({slice.grad, slice.leaf->shard.sharding});
   }
@@ -295,6 +300,7 @@ bool BucketReducer::reduce(const Use& use) {
     mark(own, leaf, Report::kWanted);
     if (!leaf->has_grad()) continue;
     if (leaf->gradient.is_spoiled()) mark(own, leaf, Report::kSpoiled);
+    if (leaf->gradient.has_lost_pieces()) mark(own, leaf, Report::kLostPieces);
     if (leaf->local) own.facts.has_local_gradient = 1;
     if (!leaf->local && leaf->reducer != this && own.uncovered.empty())
       own.uncovered = leaf->describe(concat("a parameter of shape ", leaf->shape));

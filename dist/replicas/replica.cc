@@ -45,19 +45,22 @@ void check_same_model(Group& group, const nn::Module& model, const dist::DataPar
                                    "; build the same model on every rank"));
 }
 
-/// Gives an owner to each parameter that is sharded, but may not be cut.
-void share_out_whole_tensors(const std::vector<Bucket::Slice>& slices) {
+/// Gives an owner to each parameter that is sharded, but may not be cut. The largest goes to `first_owner`,
+/// so that those of several models go to different ranks.
+void share_out_whole_tensors(const std::vector<Bucket::Slice>& slices, int first_owner) {
   std::vector<Leaf*> leaves;
   std::vector<int64_t> sizes;
   for (const Bucket::Slice& slice : slices) {
     Leaf& leaf = *slice.leaf;
-    if (leaf.shard.group == nullptr || !leaf.shard.stays_whole || !leaf.trainable()) continue;
+    if (leaf.shard.group == nullptr || leaf.shard.whole_tensor_rules == 0 || !leaf.trainable()) continue;
     leaves.push_back(&leaf);
     sizes.push_back(leaf.shape.numel());
   }
   if (leaves.empty()) return;
-  const std::vector<int> owners = choose_owners(sizes, leaves.front()->shard.group->world_size());
-  for (size_t i = 0; i < leaves.size(); ++i) leaves[i]->shard.sharding = Sharding::whole_on(owners[i]);
+  const int ranks = leaves.front()->shard.group->world_size();
+  const std::vector<int> owners = choose_owners(sizes, ranks);
+  for (size_t i = 0; i < leaves.size(); ++i)
+    leaves[i]->shard.sharding = Sharding::whole_on((first_owner + owners[i]) % ranks);
 }
 
 }  // namespace
@@ -86,7 +89,7 @@ void Replica::refresh_buckets() {
       std::ranges::all_of(buckets, &Bucket::is_intact))
     return;
   drop_buckets();
-  share_out_whole_tensors(covered);
+  share_out_whole_tensors(covered, number);
 
   struct Plan {
     Device device;

@@ -18,6 +18,7 @@ struct Replica {
   dist::DataParallelOptions options;
   std::vector<Tensor> parameters;  ///< without the local ones
   std::vector<Tensor> buffers;
+  int number = 0;  ///< among the group's replicas
 
   /// The parameters in its charge, in order, each with its number among all the group's tensors.
   std::vector<Bucket::Slice> covered;

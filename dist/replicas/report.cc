@@ -55,10 +55,18 @@ void merge_flags(const char* op, Report::Flags& all, Report::Flags flags, int ra
     mismatch(op, ": it includes ", name_of(tensor), " on rank ", with(Report::kWanted), " but not on rank ",
              without(Report::kWanted), "; pass the same parameters on all ranks");
   }
-  if ((differences & Report::kPartial) != 0) {
+  if ((differences & Report::kPartial) != 0 && (flags & Report::kWanted) == 0) {
+    all |= Report::kLostPieces;  // an error only once a call uses it
+  } else if ((differences & Report::kPartial) != 0) {
     mismatch(op, ": the reduced gradient of ", name_of(tensor), " was cleared or replaced on rank ",
              without(Report::kPartial), " but not on rank ", with(Report::kPartial),
              ", and with shard_optimizer each has only its share of it; do the same on all ranks");
+  }
+  if ((flags & Report::kSpoiled) != 0 && (flags & Report::kLostPieces) != 0) {
+    mismatch(
+        op, ": rank ", rank, " has only its share of the gradient of ", name_of(tensor),
+        ", and the other shares ",
+        "went with their DataParallel or were cleared; call zero_grad() on all ranks and compute it again");
   }
   if ((flags & Report::kSpoiled) != 0) {
     mismatch(op, ": the gradient of ", name_of(tensor),
@@ -99,6 +107,7 @@ void merge_into(const char* op, Report& all, const Report& report, int rank, con
 std::optional<std::string> merge_payloads(const std::string& lower, const std::string& higher) {
   try {
     Report all = decode(lower);
+    // Merging `lower` into itself checks it for faults of its own.
     for (const Report& report : {decode(lower), decode(higher)}) {
       if (report.facts.bytes != all.facts.bytes) return {};
       merge_into("", all, report, 0, [](size_t /*tensor*/) { return ""; });

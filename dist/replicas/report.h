@@ -16,14 +16,15 @@ struct Report {
   /// Of a parameter. A buffer can only be `kWritten`.
   enum Flag : Flags {
     kFrozen = 1,
-    kWanted = 2,     ///< by the call at hand
-    kPlain = 4,      ///< it has a gradient from backward calls without weights, or is about to
-    kWeighted = 8,   ///< the same, with weights
-    kUnsent = 16,    ///< that gradient has yet to be reduced
-    kWritten = 32,   ///< by something other than an optimizer, since the last step; or due for an audit
-    kSpoiled = 64,   ///< its gradient, by a backward that failed
-    kPartial = 128,  ///< its gradient holds this rank's piece of a sharded sum
-    kAddedTo = 256,  ///< and no longer that alone
+    kWanted = 2,        ///< by the call at hand
+    kPlain = 4,         ///< it has a gradient from backward calls without weights, or is about to
+    kWeighted = 8,      ///< the same, with weights
+    kUnsent = 16,       ///< that gradient has yet to be reduced
+    kWritten = 32,      ///< by something other than an optimizer, since the last step; or due for an audit
+    kSpoiled = 64,      ///< its gradient, by a backward that failed
+    kPartial = 128,     ///< its gradient holds this rank's piece of a sharded sum
+    kAddedTo = 256,     ///< and no longer that alone
+    kLostPieces = 512,  ///< some rank has dropped its piece of that sum, and another has not
   };
 
   /// Of the loss scales that the call concerns; see loss_scales.h.

@@ -28,13 +28,13 @@ Tensor detail::clip_gradients(const std::vector<Tensor>& params, double max_norm
                          reducer->reduce({.action = concat(op, " at ", exactly(max_norm)), .leaves = leaves});
   Reducer* sharing = has_local ? reducer : nullptr;
 
+  std::erase_if(leaves, [](const Leaf* leaf) { return !leaf->has_grad() || leaf->shape.numel() == 0; });
   Slots slots;
   ShardGroup* shards = nullptr;
   std::vector<Tensor> gradients;
   DType dtype = DType::F32;
   for (const Leaf* leaf : leaves) {
-    if (!leaf->has_grad() || leaf->shape.numel() == 0) continue;
-    leaf->check_gradient_is_whole(op);
+    leaf->check_not_spoiled(op);
     gradients.push_back(leaf->gradient.values());
     check_same_device(op, gradients.front(), gradients.back());
     dtype = promote(dtype, gradients.back().dtype());

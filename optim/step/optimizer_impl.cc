@@ -105,8 +105,13 @@ OptimizerImpl::OptimizerImpl(std::unique_ptr<Rule> rule, const std::vector<optim
   const auto total_group = std::make_shared<TotalGroup>();
   for (Leaf* leaf : leaves_) {
     leaf->gradient.join(total_group);
-    if (!rule_->is_elementwise()) leaf->shard.stays_whole = true;
+    if (!rule_->is_elementwise()) ++leaf->shard.whole_tensor_rules;
   }
+}
+
+OptimizerImpl::~OptimizerImpl() {
+  if (rule_->is_elementwise()) return;
+  for (Leaf* leaf : leaves_) --leaf->shard.whole_tensor_rules;
 }
 
 std::string OptimizerImpl::describe(size_t parameter) const {

@@ -26,6 +26,7 @@ class OptimizerImpl {
  public:
   OptimizerImpl(std::unique_ptr<Rule> rule, const std::vector<optim::ParamGroup>& groups,
                 const StepOptions& options);
+  ~OptimizerImpl();
 
   /// Without a `reducer`, it takes that of the parameters.
   static optim::StepResult step(std::span<OptimizerImpl* const> optimizers, Reducer* reducer = nullptr);
@@ -78,6 +79,8 @@ class OptimizerImpl {
   static void prepare_weight_gather(std::span<OptimizerImpl* const> optimizers, const ShardGroup& shards);
   static Transaction begin_transaction(std::span<OptimizerImpl* const> optimizers, Device device,
                                        Reducer* reducer, Reducer* sharing);
+  static Transaction begin_sharded_transaction(std::span<OptimizerImpl* const> optimizers, Device device,
+                                               Reducer* reducer, Reducer* sharing, ShardGroup& shards);
   static void decide(std::span<OptimizerImpl* const> optimizers, const Transaction& transaction,
                      ShardGroup* shards);
   void mark_written();
@@ -99,6 +102,7 @@ class OptimizerImpl {
 
   // Of the step at hand.
   std::vector<OptimizedParameter*> stepped_;  ///< those with a gradient, in the order of `slots_`
+  std::vector<ParameterState*> new_state_;    ///< what it has made
   Slots slots_;
   kernels::Buffer coefficients_;
   kernels::DeviceTable group_table_;

@@ -3,12 +3,16 @@
 // Gives every rank the whole of tensors of which each has only its own piece: the new weights after a sharded
 // step, and at times gradients or optimizer state.
 //
-// The tensors lie anywhere in memory, and a transfer for each would be slow. So a rank packs its pieces of
-// one parcel into a staging array, the ranks complete that array, and each unpacks the others' pieces:
+// The tensors lie anywhere in memory, and a transfer for each would be slow. So a rank packs its pieces into
+// a staging array, the ranks complete that array, and each unpacks the others' pieces:
 //
 //   tensors   a: 0 0 0   b: 0 1 1   c: 1 1       (each element's owner)
 //   staging   a a a b | b b c c                  (rank 0's pieces, then rank 1's)
+//
+// That is one round. Large tensors take several, so that the staging array stays small.
 
+#include <deque>
+#include <map>
 #include <span>
 
 #include <lockstep/core/autograd/sharding.h>
@@ -21,32 +25,40 @@ class PieceGather {
   struct Part {
     Tensor whole;  ///< contiguous, f32 or f64, and with this rank's piece in place
     Sharding sharding;
-    size_t parcel = 0;      ///< parts with the same number travel together, and must have one dtype
+    size_t bucket = 0;      ///< only parts with the same number share a round, and they must have one dtype
     Tensor half_copy = {};  ///< optional: gets the other ranks' pieces too
   };
 
-  /// Gets all the memory that `run` needs. The parts are on one device, alike on all ranks, and outlive
-  /// `run`.
+  /// Gets all the memory that `run` needs. The parts are on one device and alike on all ranks, and their
+  /// tensors outlive `run`.
   void prepare(const ShardGroup& group, std::span<const Part> parts);
   /// Collective, with no wait for a GPU. It does not count as a write in the tensors' versions.
   void run(ShardGroup& group);
 
  private:
-  struct Parcel {
+  struct OwnedPiece {
+    const Part* part;
+    Piece piece;
+    int owner;
+  };
+  using PiecesByOwner = std::map<int, std::deque<OwnedPiece>>;
+
+  struct Round {
     DType dtype;
-    std::vector<const Part*> parts = {};  ///< only during `prepare`
+    std::vector<OwnedPiece> pieces = {};  ///< only during `prepare`
     std::vector<int64_t> starts = {};     ///< in the staging array: of each rank's pieces, and then their end
     bool is_even = false;                 ///< all ranks have the same room, so one all-gather serves
     kernels::CopyPieces pack = {};
     kernels::CopyPieces unpack = {};
   };
 
-  static void lay_out(Parcel& parcel, int world_size);
+  /// Takes as much from `waiting` as one round holds.
+  static Round plan_round(PiecesByOwner& waiting, int world_size);
   /// Adds the rows for this rank's pieces if `packs`, and else for all others.
-  kernels::CopyPieces add_rows(const Parcel& parcel, int rank, bool packs);
+  kernels::CopyPieces add_rows(const Round& round, int rank, bool packs);
 
-  std::vector<Parcel> parcels_;
-  Tensor staging_;  ///< bytes, enough for any parcel
+  std::vector<Round> rounds_;
+  Tensor staging_;  ///< bytes, enough for any round
   std::vector<kernels::CopiedPiece> rows_;
   kernels::DeviceTable table_;
 };

@@ -22,8 +22,8 @@ namespace lockstep::detail {
 struct ParameterState {
   const char* name;  ///< in the state dict
   Shape shape;
-  Tensor value =
-      {};  ///< made when the parameter first has a gradient; only this rank's piece if it is sharded
+  /// Made when the parameter first has a gradient. If it is sharded, only this rank's piece.
+  Tensor value = {};
   Sharding sharding = {};
 };
 

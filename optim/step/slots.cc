@@ -72,11 +72,12 @@ void Slots::measure(const char* op, const kernels::SlotTable& table, Device devi
 
 void Slots::note_joint_norms(std::span<Leaf* const> leaves, Device device) const {
   Tensor norms;
-  for (Leaf* leaf : leaves) {
-    if (!leaf->gradient.is_partial() || leaf->gradient.scales().empty()) continue;
-    if (!norms.defined())
-      norms = borrow(chunk_norms_.data(), chunks_ - local_chunks_, DType::F64, device).clone();
-    leaf->gradient.note_joint_norms(norms);
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    Gradient& gradient = leaves[i]->gradient;
+    if (!gradient.is_partial() || gradient.scales().empty()) continue;
+    if (!norms.defined()) norms = borrow(chunk_norms_.data(), chunks_, DType::F64, device).clone();
+    gradient.note_joint_norms(
+        norms.slice(0, slots_[i].first_chunk, i + 1 < slots_.size() ? slots_[i + 1].first_chunk : chunks_));
   }
 }
 

@@ -22,8 +22,8 @@ class Slots {
   /// Runs the first pass over the uploaded table. With `sharing` or any piece it is collective, and all
   /// ranks get one norm.
   void measure(const char* op, const kernels::SlotTable& table, Device device, Reducer* sharing);
-  /// After `measure`: gives the partial gradients among `leaves` their `joint_norms`, if they have a loss
-  /// scale.
+  /// After `measure`, with the leaves of all slots in order: gives each partial gradient its `joint_norms`,
+  /// if it has a loss scale.
   void note_joint_norms(std::span<Leaf* const> leaves, Device device) const;
 
  private:

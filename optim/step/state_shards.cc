@@ -5,8 +5,8 @@
 namespace lockstep::detail {
 namespace {
 
-/// State moves in parcels of about this many elements, which is all that is ever whole at once.
-constexpr int64_t kParcelElements = 4 << 20;
+/// State moves in batches of about this many elements, which is all that is ever whole at once.
+constexpr int64_t kBatchElements = 4 << 20;
 
 Tensor piece_in(const Tensor& whole, Piece piece) {
   return whole.view({whole.numel()}).slice(0, piece.begin, piece.begin + piece.size);
@@ -51,6 +51,7 @@ std::vector<Tensor> StateShards::wholes_of(std::span<const ParameterState* const
     piece_in(wholes.back(), own_piece(*state)).copy_(own.view({own.numel()}));
     parts.push_back({wholes.back(), state->sharding});
   }
+  if (parts.empty()) return wholes;
   PieceGather gather;
   gather.prepare(*group_, parts);
   gather.run(*group_);
@@ -59,59 +60,58 @@ std::vector<Tensor> StateShards::wholes_of(std::span<const ParameterState* const
 
 Tensor StateShards::gather(const ParameterState& state, const std::string& action) const {
   const auto modes = plain_modes();
-  const Answers layouts = group_->agree(action, to_payload(state.sharding));
-  if (layouts.size() > 1) {
-    fail("the optimizer's state is sharded in one way on rank 0 and in another on rank ", layouts[1].rank,
-         "; load a state on all ranks or on none");
-  }
+  // Ranks that have loaded different states disagree here.
+  group_->agree(concat(action, " (layout #", state.sharding.offset, '/', state.sharding.per_rank, ')'), {});
   Tensor whole;
   finish_or_abandon(group(), [&] { whole = wholes_of(std::array{&state}).front(); });
   return whole;
 }
 
-void StateShards::move(const Moves& moves, const char* rule_name) const {
+void StateShards::move(const Moves& moves, const StateShards& next, const char* rule_name) const {
   if (moves.empty()) return;
-  const auto travels = [](const auto& each) { return each.first->sharding.is_sharded(); };
-  if (std::ranges::any_of(moves, travels))
+  const auto is_sharded = [](const auto& each) { return each.first->sharding.is_sharded(); };
+  if (std::ranges::any_of(moves, is_sharded))
     group_->agree(concat("a step that first moves the sharded state of ", rule_name, " to new owners"), {});
-  finish_or_abandon(group(), [&] {
-    for (auto next = moves.begin(); next != moves.end();) {
-      const auto first = next;
+  finish_or_abandon(group_ ? group() : next.group(), [&] {
+    for (auto end = moves.begin(); end != moves.end();) {
+      const auto first = end;
       const Tensor like = first->first->value;
-      std::vector<const ParameterState*> parcel;
-      for (int64_t size = 0; next != moves.end() && size < kParcelElements; ++next) {
-        const ParameterState& state = *next->first;
+      std::vector<const ParameterState*> batch;
+      for (int64_t size = 0; end != moves.end() && size < kBatchElements; ++end) {
+        const ParameterState& state = *end->first;
         if (state.value.dtype() != like.dtype() || state.value.device() != like.device()) break;
-        parcel.push_back(&state);
+        batch.push_back(&state);
         size += state.shape.numel();
       }
       auto move = first;
-      for (const Tensor& whole : wholes_of(parcel)) {
+      for (const Tensor& whole : wholes_of(batch)) {
         const auto& [state, sharding] = *move++;
         ParameterState moved{state->name, state->shape, {}, sharding};
-        moved.value = piece_in(whole, own_piece(moved)).clone().view(own_shape(moved));
+        moved.value = piece_in(whole, next.own_piece(moved)).clone().view(next.own_shape(moved));
         *state = std::move(moved);
       }
     }
   });
 }
 
-void StateShards::follow(std::span<OptimizedParameter> parameters, const char* rule_name) {
-  // Once their `DataParallel` has ended, the ranks may differ in which parameters have gradients.
-  Moves orphans;
-  for_each_state(parameters, [&](const Leaf& leaf, ParameterState& state) {
-    if (state.sharding.is_sharded() && leaf.shard.group != group()) orphans.emplace_back(&state, Sharding());
-  });
-  move(orphans, rule_name);
-  join_group_of(parameters);
-
+void StateShards::reshard(std::span<OptimizedParameter> parameters, const char* rule_name) {
+  StateShards next;
+  next.join_group_of(parameters);
   Moves moves;
+  int without_bucket = 0;
   for_each_state(parameters, [&](const Leaf& leaf, ParameterState& state) {
-    if (leaf.has_grad() && state.sharding != leaf.shard.sharding)
-      moves.emplace_back(&state, leaf.shard.sharding);
+    // State leaves a group at once, gradient or not, since the ranks may go separate ways afterwards.
+    const bool leaves_group = state.sharding.is_sharded() && leaf.shard.group != group();
+    if (!leaves_group && (!leaf.has_grad() || state.sharding == leaf.shard.sharding)) return;
+    const bool needs_owner =
+        leaf.shard.group != nullptr && !leaf.shard.sharding.is_sharded();  // it is frozen
+    moves.emplace_back(&state, needs_owner
+                                   ? Sharding::whole_on(without_bucket++ % leaf.shard.group->world_size())
+                                   : leaf.shard.sharding);
   });
-  move(moves, rule_name);
-  if (orphans.empty() && moves.empty()) return;
+  move(moves, next, rule_name);
+  *this = std::move(next);
+  if (moves.empty()) return;
   // What has stayed would keep alive the whole allocation that it was made in.
   finish_or_abandon(group(), [&] {
     for_each_state(parameters, [](const Leaf& /*leaf*/, ParameterState& state) {

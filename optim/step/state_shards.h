@@ -20,9 +20,8 @@ class StateShards {
   Piece own_piece(const ParameterState& state) const;
 
   /// Collective, before a step: shards the state of each parameter that has a gradient as that parameter is.
-  void follow(std::span<OptimizedParameter> parameters, const char* rule_name);
-  /// Before a load, when there may be no buckets yet: plans even shares, which the next step will `follow`
-  /// from.
+  void reshard(std::span<OptimizedParameter> parameters, const char* rule_name);
+  /// Before a load, when there may be no buckets yet: plans even shares, which the next step reshards.
   void plan_load(std::span<OptimizedParameter> parameters);
   /// Collective: the whole of a state tensor, on its device. `action` completes "rank 1 called ...".
   Tensor gather(const ParameterState& state, const std::string& action) const;
@@ -32,7 +31,8 @@ class StateShards {
 
   void join_group_of(std::span<const OptimizedParameter> parameters);
   std::vector<Tensor> wholes_of(std::span<const ParameterState* const> states) const;
-  void move(const Moves& moves, const char* rule_name) const;
+  /// To the ranks of `next`, which may be another group.
+  void move(const Moves& moves, const StateShards& next, const char* rule_name) const;
 
   std::shared_ptr<ShardGroup> group_;
 };

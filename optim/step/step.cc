@@ -30,17 +30,9 @@ bool takes_part(const OptimizedParameter& parameter) {
   return parameter.leaf->has_grad() && parameter.leaf->shape.numel() > 0;
 }
 
-/// How many ranks have met an index out of range that has not been raised yet.
-Tensor count_faulted_ranks(Device device, Reducer& reducer) {
-  const Tensor count =
-      borrow(&kernels::runtime(device).fault()->pending, {}, DType::I32, device).to(DType::F64);
-  reducer.share(count);
-  return count;
-}
-
-/// Collective: each rank has tried to update only its own parameters. Returns this rank's `failure`, or else
-/// one for the first rank that has any.
-std::exception_ptr share_failure(ShardGroup& shards, const std::exception_ptr& failure) {
+/// Collective, after a stage of a sharded step that may fail on some ranks only. Returns this rank's
+/// `failure`, or else one for the first rank that has any.
+std::exception_ptr share_failure(ShardGroup& shards, const char* stage, const std::exception_ptr& failure) {
   // Callers retry after running out of memory, so that has to be the error on all ranks.
   constexpr char kOutOfMemory = 'm';
   constexpr char kOther = 'e';
@@ -54,7 +46,7 @@ std::exception_ptr share_failure(ShardGroup& shards, const std::exception_ptr& f
   } catch (...) {
     own = concat(kOther, "an exception that is not a std::exception");
   }
-  const Answers all = shards.agree("the end of a sharded step's updates", own);
+  const Answers all = shards.agree(concat("a sharded step, and has ", stage), own);
   const auto first = std::ranges::find_if_not(all, &std::string::empty, &Answer::payload);
   if (failure || first == all.end()) return failure;
   const std::string text = concat(first->payload.substr(1), " (on rank ", first->rank, ")");
@@ -69,7 +61,7 @@ struct OptimizerImpl::Transaction {
   Device device;
   std::vector<LossScale*> scales = {};
   std::vector<kernels::Participant> participants = {};
-  Tensor faulted_ranks = {};
+  Tensor faulted_ranks = {};  ///< how many have met an index out of range that has not been raised yet
   kernels::Settle settle = {};
   optim::StepResult result = {};
 };
@@ -122,7 +114,7 @@ void OptimizerImpl::check_gradients(std::optional<Device>& device) const {
   for (size_t i = 0; i < parameters_.size(); ++i) {
     if (!takes_part(parameters_[i])) continue;
     const Leaf& leaf = *parameters_[i].leaf;
-    leaf.check_gradient_is_whole("step");
+    leaf.check_not_spoiled("step");
     if (leaf.dtype != kernels::compute_dtype(leaf.dtype)) {
       fail("step: ", describe(i), " is ", leaf.dtype,
            ", which would round small updates away; keep parameters in f32 and use amp::Autocast");
@@ -137,6 +129,7 @@ void OptimizerImpl::check_gradients(std::optional<Device>& device) const {
 /// Makes the state that is missing, and moves the rest to where its parameter is now. New state shares one
 /// zeroed allocation per dtype, so that even a first step has no launch per tensor.
 void OptimizerImpl::prepare_state(Device device) {
+  new_state_.clear();
   for (const DType dtype : {DType::F32, DType::F64}) {
     std::vector<std::pair<ParameterState*, int64_t>> missing;  // with their offsets
     int64_t size = 0;
@@ -144,6 +137,7 @@ void OptimizerImpl::prepare_state(Device device) {
       if (parameter->leaf->dtype != dtype) continue;
       for (ParameterState& state : parameter->state) {
         if (!state.value.defined()) {
+          new_state_.push_back(&state);
           state.sharding = parameter->leaf->shard.sharding;
           missing.emplace_back(&state, size);
           size += kernels::round_up(shards_.own_piece(state).size, kStateAlignment);
@@ -301,7 +295,9 @@ OptimizerImpl::Transaction OptimizerImpl::begin_transaction(std::span<OptimizerI
   t.result = {.grad_norm = allocate("step", std::ssize(optimizers), DType::F32, device),
               .skipped = allocate("step", {}, DType::Bool, device)};
   // The CPU raises a bad index at once, so it never has one pending.
-  if (reducer != nullptr && device.is_cuda()) t.faulted_ranks = count_faulted_ranks(device, *reducer);
+  if (reducer != nullptr && device.is_cuda())
+    t.faulted_ranks =
+        borrow(&kernels::runtime(device).fault()->pending, {}, DType::I32, device).to(DType::F64);
   OptimizerImpl& leader = *optimizers.front();
   t.settle = {.participants = leader.participant_table_.assign(device, t.participants),
               .participant_count = std::ssize(t.participants),
@@ -312,6 +308,29 @@ OptimizerImpl::Transaction OptimizerImpl::begin_transaction(std::span<OptimizerI
               .norms = data<float>(t.result.grad_norm),
               .skipped = data<bool>(t.result.skipped)};
   return t;
+}
+
+/// Collective. A rank must not go on if another has run out of memory, since it would wait for that one's
+/// pieces.
+OptimizerImpl::Transaction OptimizerImpl::begin_sharded_transaction(
+    std::span<OptimizerImpl* const> optimizers, Device device, Reducer* reducer, Reducer* sharing,
+    ShardGroup& shards) {
+  Transaction t;
+  std::exception_ptr failure;
+  for (OptimizerImpl* optimizer : optimizers) optimizer->new_state_.clear();
+  try {
+    t = begin_transaction(optimizers, device, reducer, sharing);
+    prepare_weight_gather(optimizers, shards);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  failure = share_failure(shards, "got its memory", failure);
+  if (!failure) return t;
+  // All ranks must have the same state tensors, and some may have got further than others.
+  for (OptimizerImpl* optimizer : optimizers) {
+    for (ParameterState* state : optimizer->new_state_) *state = {state->name, state->shape};
+  }
+  std::rethrow_exception(failure);
 }
 
 /// Runs `Settle`, and then the rules that may throw. If one does, all that those have changed is put back.
@@ -333,7 +352,7 @@ void OptimizerImpl::decide(std::span<OptimizerImpl* const> optimizers, const Tra
   } catch (...) {
     failure = std::current_exception();
   }
-  if (shards != nullptr) failure = share_failure(*shards, failure);
+  if (shards != nullptr) failure = share_failure(*shards, "run its updates", failure);
   if (!failure) return;
   // Backwards, since two optimizers may share a parameter. A capture that fails has run nothing.
   for (auto entry = undo.rbegin(); step_in_capture == nullptr && entry != undo.rend(); ++entry)
@@ -363,14 +382,15 @@ optim::StepResult OptimizerImpl::step(std::span<OptimizerImpl* const> optimizers
   ShardGroup* shards = nullptr;
   for (OptimizerImpl* optimizer : optimizers) {
     if (reducer == nullptr && optimizer->shards_.group() == nullptr) continue;
-    optimizer->shards_.follow(optimizer->parameters_, optimizer->rule_->name);
+    optimizer->shards_.reshard(optimizer->parameters_, optimizer->rule_->name);
     if (shards == nullptr) shards = optimizer->shards_.group();
   }
-  Transaction t;
+  Transaction t = shards != nullptr ? begin_sharded_transaction(optimizers, device, reducer, sharing, *shards)
+                                    : begin_transaction(optimizers, device, reducer, sharing);
+
+  // 3. Measure, decide and apply, all on the device.
   finish_or_abandon(shards, [&] {
-    t = begin_transaction(optimizers, device, reducer, sharing);
-    if (shards != nullptr) prepare_weight_gather(optimizers, *shards);
-    // 3. Measure, decide and apply, all on the device.
+    if (t.faulted_ranks.defined()) reducer->share(t.faulted_ranks);
     for (size_t i = 0; i < optimizers.size(); ++i)
       optimizers[i]->slots_.measure("step", t.participants[i].table, device, sharing);
   });
@@ -388,11 +408,11 @@ optim::StepResult OptimizerImpl::step(std::span<OptimizerImpl* const> optimizers
   }
   if (step_in_capture != nullptr) {
     for (OptimizerImpl* optimizer : optimizers) StepHook::of(*optimizer)->end_step(optimizers);
-    return t.result;
+    return std::move(t.result);
   }
   for (OptimizerImpl* optimizer : optimizers) optimizer->start_status_read(optimizer->status_);
   check_statuses(optimizers, device.is_cuda() ? kStatusLag : 0);
-  return t.result;
+  return std::move(t.result);
 }
 
 }  // namespace lockstep::detail

@@ -1,4 +1,5 @@
 #include "emulator/emulator.h"
+#include "support/ranks.h"
 #include "support/support.h"
 
 namespace lockstep::test {
@@ -24,6 +25,32 @@ TEST(OutOfMemory, TrainingGoesOnWithASmallerBatch) {
   EXPECT_EQ(memory_stats(device()).live_bytes, before);
   train(4);
   EXPECT_TRUE(equals(weight, Values(1024, 1 - 256.0 / 1024)));
+}
+
+TEST(OutOfMemory, AShardedStepFailsOnAllRanksAndCanBeRepeated) {
+  if (device().is_cpu()) GTEST_SKIP() << "only the emulated device can be made to run out";
+  on_ranks(2, [](const dist::ProcessGroup& group) {
+    nn::Linear layer(256, 256, {.bias = false});
+    layer.to(device());
+    nn::init::constant_(layer.weight, 1);
+    const dist::DataParallel ddp(layer, group, {.shard_optimizer = true});
+    optim::SGD optimizer(layer.parameters(), {.lr = 1, .momentum = 0.5});
+    layer.weight.sum().backward({.sync = true});
+    {
+      // Rank 1 gets no more memory, and uses up the blocks of its cache that could hold its state.
+      const emulator::FaultGuard guard({.memory_limit = group.rank() == 1 ? 0 : -1});
+      Tensors ballast;
+      const auto fill = [&] {
+        while (true) ballast.push_back(empty({128, 256}, on_device()));
+      };
+      if (group.rank() == 1) {
+        EXPECT_TRUE(throws<OutOfMemoryError>(fill, {"out of memory"}));
+      }
+      EXPECT_TRUE(throws<OutOfMemoryError>([&] { optimizer.step(); }, {"out of memory"}));
+    }
+    optimizer.step();
+    EXPECT_TRUE(equals(layer.weight, Values(size_t{256} * 256, 0)));
+  });
 }
 
 }  // namespace

@@ -145,6 +145,23 @@ TEST(Sharding, AGradientIsTrueOrRefused) {
   });
 }
 
+TEST(Sharding, AGradientThatOneRankHasClearedIsAnErrorOnlyWhenItIsUsed) {
+  on_ranks(2, [](Group group) {
+    Pair model;
+    const dist::DataParallel ddp(model, group, kSharded);
+    optim::SGD first({model.a}, {.lr = 1});
+    optim::SGD second({model.b}, {.lr = 1});
+    sloped(model.a, 2).backward();
+    first.step();
+    if (group.rank() == 0) first.zero_grad();
+    sloped(model.b, 3).backward();
+    second.step();
+    EXPECT_TRUE(equals(flat_weights(model), {-1, -2}));
+    EXPECT_TRUE(
+        throws<dist::MismatchError>([&] { first.step(); }, {"rank 1 has only its share", "zero_grad()"}));
+  });
+}
+
 TEST(Sharding, AnOverflowThatIsDroppedWithoutAStepHalvesEveryRanksScale) {
   on_ranks(3, [](Group group) {
     Uneven model;
@@ -155,6 +172,8 @@ TEST(Sharding, AnOverflowThatIsDroppedWithoutAStepHalvesEveryRanksScale) {
       const Tensor loss = model.loss(group) + model.small[0][0] * (group.rank() == 1 ? kInf : 1);
       scaler.backward(loss, {.sync = sync});
       if (!sync) optim::clip_grad_norm_(model.parameters(), 1);
+      model.wide.set_grad({});  // which is finite
+      EXPECT_EQ(detail::state_of(scaler)->own.scale.item(), sync ? 1024 : 512);
       model.zero_grad();
       EXPECT_EQ(detail::state_of(scaler)->own.scale.item(), sync ? 512 : 256);
     }
@@ -184,6 +203,38 @@ TEST(Sharding, StateFollowsFreezingAndOutlivesItsDataParallel) {
     const StateDict after_its_end = adam.state_dict();
     step(group);
     return on_host({model.state_dict(), adam.state_dict(), after_its_end});
+  });
+}
+
+TEST(Sharding, StateMovesToAnotherGroupWithAFrozenParameter) {
+  expect_same_bits_both_ways([](Group /*group*/, const DataParallelOptions& options) {
+    Uneven model;
+    optim::AdamW adam(model.parameters(), {.lr = 0.1});
+    for (const bool trains_all : {true, false, true}) {
+      const dist::ProcessGroup group = dist::init_process_group();
+      model.small.requires_grad_(trains_all);
+      const dist::DataParallel ddp(model, group, options);
+      adam.zero_grad();
+      model.loss(group).backward();
+      adam.step();
+    }
+    return on_host({model.state_dict(), adam.state_dict()});
+  });
+}
+
+TEST(Sharding, AHugeTensorIsGatheredInRoundsOfBoundedSize) {
+  if (device().is_cuda()) GTEST_SKIP() << "the emulator is too slow for millions of parameters";
+  on_ranks(2, [](Group group) {
+    nn::Embedding table(20'000, 1000);
+    const dist::DataParallel ddp(table, group, kSharded);
+    optim::SGD sgd(table.parameters(), {.lr = 1});
+    const Tensor expected = table.weight.detach() - 3;
+    sloped(table.weight, 3).backward({.sync = true});
+    reset_peak_memory_stats(device());
+    const int64_t before = memory_stats(device()).live_bytes;
+    sgd.step();
+    EXPECT_LT(memory_stats(device()).peak_bytes - before, 33 << 20);
+    EXPECT_TRUE((table.weight == expected).all().item<bool>());
   });
 }
 

@@ -123,6 +123,7 @@ TEST(ShardedSaves, HaveThePlainOnesBytesAndLoadAtAnyWorldSize) {
 }
 
 TEST(ShardedSaves, AFullDiskIsTheErrorOnAllRanksAndTheRunGoesOn) {
+  if (device().is_cuda()) GTEST_SKIP() << "a limit on file sizes would also hit NCCL's shared memory";
   on_ranks(2, [](Group group) {
     ShardedRun run(group, true);
     run.train_until(1);
