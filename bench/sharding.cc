@@ -14,7 +14,8 @@ namespace {
 
 using namespace lockstep;
 
-constexpr int kRounds = 9;
+/// Of one plain and one sharded step each, so that both meet the same load on the machine.
+constexpr int kRounds = 41;
 
 struct Layers {
   const char* name;
@@ -47,7 +48,7 @@ class Run {
   Device device() const { return accelerator_.device(); }
 
   double milliseconds() {
-    return bench::median_ms(device(), {.warm_up = 1, .timed = 5}, [&] { step(); });
+    return bench::median_ms(device(), {.warm_up = 0, .timed = 1}, [&] { step(); });
   }
 
   double bytes_per_parameter;
@@ -84,8 +85,8 @@ void compare(const Layers& layers, const dist::ProcessGroup& group, std::optiona
   std::cout << std::fixed << std::setprecision(2) << layers.name << ": " << plain.bytes_per_parameter
             << " bytes per parameter plain and " << sharded.bytes_per_parameter
             << " sharded, where 10 + 8/ranks is " << 10 + 8.0 / group.world_size()
-            << "; a sharded step takes " << ratios[kRounds / 2] << " (" << ratios.front() << " to "
-            << ratios.back() << ") of a plain one's " << plain_ms << " ms\n";
+            << "; a sharded step takes " << ratios[kRounds / 2] << " (quartiles " << ratios[kRounds / 4]
+            << " and " << ratios[kRounds * 3 / 4] << ") of a plain one's " << plain_ms << " ms\n";
 }
 
 }  // namespace

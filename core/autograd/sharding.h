@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <span>
 
 #include <lockstep/core/autograd/answer.h>
 #include <lockstep/core/tensor.h>
@@ -58,6 +59,8 @@ class ShardGroup : public std::enable_shared_from_this<ShardGroup> {
   virtual void start_broadcast(const Tensor& tensor, int src) = 0;
   virtual void start_max(const Tensor& tensor) = 0;
   virtual void join() = 0;
+  virtual std::vector<std::span<char>> shared_blocks() const = 0;
+  virtual void pass_shared_blocks(int64_t bytes) = 0;
   virtual void abandon(const std::string& why) noexcept = 0;
 };
 

@@ -82,6 +82,13 @@ void CpuCollectives::broadcast(Bytes data, int src) {
   mesh_.wait(mesh_.ticket());
 }
 
+std::vector<CpuCollectives::Bytes> CpuCollectives::shared_blocks() const {
+  std::vector<Bytes> blocks;
+  for (int rank = 0; shared_.is_usable() && rank < size_; ++rank)
+    blocks.emplace_back(shared_.block_of(rank), kSharedBytes);
+  return blocks;
+}
+
 bool CpuCollectives::is_shared(size_t bytes) const { return shared_.is_usable() && bytes > kSmallestShared; }
 
 size_t CpuCollectives::largest_part(size_t bytes) const {

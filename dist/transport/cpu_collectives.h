@@ -31,6 +31,8 @@ class CpuCollectives {
   void broadcast(Bytes data, int src);
   void all_gather(Bytes out, Bytes in);
 
+  /// By rank. Empty unless all ranks share a machine.
+  std::vector<Bytes> shared_blocks() const;
   /// After a failure: lets go of the memory that the failed call was given.
   void close() { mesh_.close(); }
 

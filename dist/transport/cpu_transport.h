@@ -20,6 +20,7 @@ class CpuTransport final : public Transport {
   void reduce_scatter(const Tensor& out, const Tensor& in, dist::ReduceOp op) override;
   void join() override;
 
+  std::vector<std::span<char>> shared_blocks() const { return collectives_.shared_blocks(); }
   /// Waits until all started work has finished or been dropped, and returns whether it finished.
   bool drain();
 

@@ -166,6 +166,17 @@ void Group::join() {
   if (gpu_ != nullptr) gpu_->join();
 }
 
+std::vector<std::span<char>> Group::shared_blocks() const {
+  return cpu_ != nullptr ? cpu_->shared_blocks() : std::vector<std::span<char>>();
+}
+
+void Group::pass_shared_blocks(int64_t bytes) {
+  // Too small to go through the blocks itself.
+  start_all_reduce(allocate("shard_optimizer", {}, DType::U8, Device::cpu()).zero_());
+  join();
+  bytes_ += bytes;
+}
+
 void Group::refuse_if_inherited() const {
   if (is_inherited())
     fail("ProcessGroup: this process is a child of fork(), and only its parent is a rank of the group");

@@ -57,6 +57,11 @@ class Group final : public ShardGroup {
   void start_reduce_scatter(const Tensor& out, const Tensor& in, dist::ReduceOp op);
   /// `Transport::join` on every transport.
   void join() override;
+  /// If CPU ranks share a machine: each one's block of shared memory, of which a rank may write only its own.
+  /// Otherwise empty. The transport uses them too, so call `pass_shared_blocks` before and after any access.
+  std::vector<std::span<char>> shared_blocks() const override;
+  /// Collective: returns once all ranks are done with those blocks. Counts `bytes` as communicated.
+  void pass_shared_blocks(int64_t bytes) override;
   int64_t bytes_communicated() const { return bytes_; }
 
   /// Throws `CommunicationError` if the group is known to be broken. Cheap, and safe from any thread.

@@ -17,9 +17,11 @@ int64_t room_for(Piece piece) { return kernels::round_up(piece.size, kPieceAlign
 
 }  // namespace
 
-PieceGather::Round PieceGather::plan_round(PiecesByOwner& waiting, int world_size) {
+PieceGather::Round PieceGather::plan_round(PiecesByOwner& waiting, int world_size) const {
   const auto owners = std::ssize(waiting);
-  const int64_t most_per_owner = kernels::round_up(kRoundSize / owners, kTransferCost);
+  const int64_t most_per_owner = shared_blocks_.empty()
+                                     ? kernels::round_up(kRoundSize / owners, kTransferCost)
+                                     : std::ssize(shared_blocks_.front()) / int64_t{sizeof(double)};
   Round round{waiting.begin()->second.front().part->whole.dtype()};
   std::vector<int64_t> loads(world_size);
   for (auto& [owner, pieces] : waiting) {
@@ -47,10 +49,12 @@ PieceGather::Round PieceGather::plan_round(PiecesByOwner& waiting, int world_siz
 
 kernels::CopyPieces PieceGather::add_rows(const Round& round, int rank, bool packs) {
   kernels::CopyPieces call{.dtype = round.dtype};
-  std::vector<int64_t> next = round.starts;
+  std::vector<int64_t> filled(round.starts.size());
   for (const auto& [part, piece, owner] : round.pieces) {
     if ((owner == rank) != packs) continue;
-    void* staged = kernels::advance(data(staging_), round.dtype, next[owner]);
+    void* share = shared_blocks_.empty() ? kernels::advance(data(staging_), round.dtype, round.starts[owner])
+                                         : shared_blocks_[owner].data();
+    void* staged = kernels::advance(share, round.dtype, filled[owner]);
     void* placed = kernels::advance(data(part->whole), round.dtype, piece.begin);
     kernels::CopiedPiece row{.to = packs ? staged : placed,
                              .from = packs ? placed : staged,
@@ -61,7 +65,7 @@ kernels::CopyPieces PieceGather::add_rows(const Round& round, int rank, bool pac
       row.is_bf16 = half.dtype() == DType::BF16 ? 1 : 0;
     }
     rows_.push_back(row);
-    next[owner] += room_for(piece);
+    filled[owner] += room_for(piece);
     call.chunks += kernels::ceil_div(piece.size, kernels::kChunk);
     ++call.size;
   }
@@ -71,6 +75,9 @@ kernels::CopyPieces PieceGather::add_rows(const Round& round, int rank, bool pac
 void PieceGather::prepare(const ShardGroup& group, std::span<const Part> parts) {
   rounds_.clear();
   rows_.clear();
+  if (parts.empty()) return;
+  const Device device = parts.front().whole.device();
+  shared_blocks_ = device.is_cpu() ? group.shared_blocks() : std::vector<std::span<char>>();
   std::map<size_t, PiecesByOwner> buckets;
   for (const Part& part : parts) {
     const int64_t numel = part.whole.numel();
@@ -87,8 +94,7 @@ void PieceGather::prepare(const ShardGroup& group, std::span<const Part> parts) 
   }
   if (rounds_.empty()) return;
 
-  const Device device = parts.front().whole.device();
-  staging_ = allocate("shard_optimizer", bytes, DType::U8, device);
+  if (shared_blocks_.empty()) staging_ = allocate("shard_optimizer", bytes, DType::U8, device);
   for (Round& round : rounds_) {
     round.pack = add_rows(round, group.rank(), true);
     round.unpack = add_rows(round, group.rank(), false);
@@ -100,7 +106,18 @@ void PieceGather::prepare(const ShardGroup& group, std::span<const Part> parts) 
   }
 }
 
+void PieceGather::run_shared(ShardGroup& group) {
+  if (!rounds_.empty()) group.pass_shared_blocks(0);
+  for (const Round& round : std::exchange(rounds_, {})) {
+    kernels::dispatch("shard_optimizer", Device::cpu(), round.pack);
+    group.pass_shared_blocks(round.starts.back() / group.world_size() * element_size(round.dtype));
+    kernels::dispatch("shard_optimizer", Device::cpu(), round.unpack);
+    group.pass_shared_blocks(0);
+  }
+}
+
 void PieceGather::run(ShardGroup& group) {
+  if (!shared_blocks_.empty()) return run_shared(group);
   const Tensor staging = std::exchange(staging_, {});
   for (const Round& round : std::exchange(rounds_, {})) {
     const Device device = staging.device();

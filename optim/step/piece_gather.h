@@ -9,7 +9,8 @@
 //   tensors   a: 0 0 0   b: 0 1 1   c: 1 1       (each element's owner)
 //   staging   a a a b | b b c c                  (rank 0's pieces, then rank 1's)
 //
-// That is one round. Large tensors take several, so that the staging array stays small.
+// That is one round. Large tensors take several, so that the staging array stays small. CPU ranks on one
+// machine need none: each packs into its block of shared memory, and the others unpack from there.
 
 #include <deque>
 #include <map>
@@ -53,10 +54,13 @@ class PieceGather {
   };
 
   /// Takes as much from `waiting` as one round holds.
-  static Round plan_round(PiecesByOwner& waiting, int world_size);
+  Round plan_round(PiecesByOwner& waiting, int world_size) const;
   /// Adds the rows for this rank's pieces if `packs`, and else for all others.
   kernels::CopyPieces add_rows(const Round& round, int rank, bool packs);
 
+  void run_shared(ShardGroup& group);
+
+  std::vector<std::span<char>> shared_blocks_;  ///< if they are used
   std::vector<Round> rounds_;
   Tensor staging_;  ///< bytes, enough for any round
   std::vector<kernels::CopiedPiece> rows_;

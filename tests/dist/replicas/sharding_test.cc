@@ -46,7 +46,11 @@ void expect_same_bits_both_ways(const std::function<StateDict(Group, const DataP
                                 bool compressed = false) {
   on_ranks(3, [&](Group group) {
     const StateDict plain = program(group, {.bf16_compression = compressed});
-    EXPECT_TRUE(identical(program(group, {.bf16_compression = compressed, .shard_optimizer = true}), plain));
+    const DataParallelOptions sharded{.bf16_compression = compressed, .shard_optimizer = true};
+    EXPECT_TRUE(identical(program(group, sharded), plain));
+    if (device().is_cuda()) return;
+    setenv("LOCKSTEP_NO_SHARED_MEMORY", "1", 1);  // as on several machines
+    EXPECT_TRUE(identical(program(dist::init_process_group(), sharded), plain));
   });
 }
 
@@ -224,7 +228,7 @@ TEST(Sharding, StateMovesToAnotherGroupWithAFrozenParameter) {
 
 TEST(Sharding, AHugeTensorIsGatheredInRoundsOfBoundedSize) {
   if (device().is_cuda()) GTEST_SKIP() << "the emulator is too slow for millions of parameters";
-  on_ranks(2, [](Group group) {
+  const auto check = [](Group group) {
     nn::Embedding table(20'000, 1000);
     const dist::DataParallel ddp(table, group, kSharded);
     optim::SGD sgd(table.parameters(), {.lr = 1});
@@ -235,6 +239,12 @@ TEST(Sharding, AHugeTensorIsGatheredInRoundsOfBoundedSize) {
     sgd.step();
     EXPECT_LT(memory_stats(device()).peak_bytes - before, 33 << 20);
     EXPECT_TRUE((table.weight == expected).all().item<bool>());
+  };
+  on_processes(2, [&](int /*rank*/) {
+    for (const char* without_shared_memory : {"0", "1"}) {
+      setenv("LOCKSTEP_NO_SHARED_MEMORY", without_shared_memory, 1);
+      check(dist::init_process_group());
+    }
   });
 }
 
