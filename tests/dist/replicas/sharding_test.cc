@@ -56,8 +56,8 @@ void expect_same_bits_both_ways(const std::function<StateDict(Group, const DataP
 
 TEST(BucketLayout, CutsTensorsOnlyAtChunksAndPadsLittle) {
   std::vector<int64_t> small(5000, 1000);
-  std::vector<int64_t> mixed;
-  for (int64_t i = 0; i < 300; ++i) mixed.push_back(i % 3 == 0 ? 50'000 + 77 * i : i);
+  std::vector<int64_t> mixed(300);
+  for (int64_t i = 0; i < 300; ++i) mixed[i] = i % 3 == 0 ? 50'000 + 77 * i : i;
   for (const std::vector<int64_t>& sizes : {small, mixed}) {
     for (const int ranks : {1, 2, 3, 4, 8}) {
       const auto [offsets, per_rank] = detail::lay_out_bucket(sizes, ranks);
