@@ -69,9 +69,9 @@ std::string shown(const Json& value) {
   return text.size() <= 60 ? text : text.substr(0, 60) + "...";
 }
 
-const Json& member(const Json& object, const std::string& key) {
+const Json& member(const Json& object, std::string_view key) {
   static const Json null;
-  const auto found = object.find(key);
+  const auto found = object.find(std::string(key));
   return found == object.end() ? null : *found;
 }
 

@@ -22,7 +22,8 @@ Json parse_json(const std::string& name, std::string_view text);
 /// As JSON in ASCII, cut short if it is long: for messages.
 std::string shown(const Json& value);
 /// The member `key`, or null if there is none or `object` is no object.
-const Json& member(const Json& object, const std::string& key);
+/// The key is a view, or g++ 13 and later would warn that the result may refer to a temporary string.
+const Json& member(const Json& object, std::string_view key);
 
 /// The member `key`, or `otherwise` if that is null or absent.
 template <class T>
