@@ -22,8 +22,10 @@ trap : TERM
 status=0
 srun --cpus-per-task="$OMP_NUM_THREADS" --kill-on-bad-exit=0 --wait=0 "$@" --resume || status=$?
 
-# 130 means stopped and saved. A job that has been cancelled is no longer RUNNING, and must not come back.
-if ((status == 130)) && [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; then
+# 130 means stopped and saved. 143 means that SIGTERM ended a rank before or after its training: Slurm may send
+# it twice. A job that has been cancelled is no longer RUNNING, and must not come back.
+if ((status == 130 || status == 143)) &&
+  [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"
