@@ -6,18 +6,25 @@ namespace lockstep::kernels {
 namespace cuda {
 namespace {
 
+template <class To, class T>
+LOCKSTEP_KERNEL_CODE void convert_chunk(void* to, const void* from, const Chunk& chunk) {
+  const auto copy = [&]<int N>(Width<N>, int64_t i) {
+    // Indexed as an array of packs. With an offset in elements, nvcc stores this one an element at a time.
+    auto* packs = reinterpret_cast<Pack<To, N>*>(static_cast<To*>(to) + chunk.begin);
+    Pack<To, N> pack;
+    store_pack<To>(&pack, 0, load_pack<T, N>(from, chunk.begin + i));
+    packs[i / N] = pack;
+  };
+  for_each_pack<kPackWidth<T>>(threadIdx.x, kBlock, chunk.size, aligned(to, from), copy);
+}
+
+// The second loop reads the chunk from the cache.
 template <class T>
 LOCKSTEP_KERNEL_CODE void copy_chunk(const CopiedPiece& piece, const Chunk& chunk) {
-  const auto copy = [&]<int N>(Width<N>, int64_t i) {
-    const int64_t offset = chunk.begin + i;
-    const auto values = load_pack<T, N>(piece.from, offset);
-    store_pack<T>(piece.to, offset, values);
-    if (piece.half_copy == nullptr) return;
-    piece.is_bf16 != 0 ? store_pack<BFloat16>(piece.half_copy, offset, values)
-                       : store_pack<Half>(piece.half_copy, offset, values);
-  };
-  for_each_pack<kPackWidth<T>>(threadIdx.x, kBlock, chunk.size,
-                               aligned(piece.to, piece.from, piece.half_copy), copy);
+  convert_chunk<T, T>(piece.to, piece.from, chunk);
+  if (piece.half_copy == nullptr) return;
+  piece.is_bf16 != 0 ? convert_chunk<BFloat16, T>(piece.half_copy, piece.from, chunk)
+                     : convert_chunk<Half, T>(piece.half_copy, piece.from, chunk);
 }
 
 // Reads 4 bytes per element and writes 4 or 6. Chunks differ in size, so each gets a block of its own and the
