@@ -1,6 +1,9 @@
+#include <future>
+
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/address.h>
 #include <gloo/transport/tcp/device.h>
+#include <sched.h>
 
 #include <lockstep/dist/control/signal_block.h>
 #include <lockstep/dist/control/topology.h>
@@ -22,14 +25,29 @@ std::chrono::milliseconds in_milliseconds(dist::Seconds time) {
   return std::chrono::ceil<std::chrono::milliseconds>(time);
 }
 
+/// A Gloo device has a thread that serves its sockets, and that spins while another thread holds a
+/// connection's lock. If all cores are busy and it has displaced that very thread on waking, it spins for a
+/// whole time slice, which makes a small collective take 2 to 4 ms instead of 0.3. Under `SCHED_BATCH` a
+/// thread displaces none on waking, so the device is made on a thread from which its own inherits that
+/// policy.
+std::shared_ptr<gloo::transport::Device> make_device(const std::string& host) {
+  const SignalBlock block;
+  const auto make = [&] {
+    // A policy that the user has chosen stays. A refusal costs only speed.
+    const sched_param priority{};
+    if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &priority);
+    return gloo::transport::tcp::CreateDevice(host.c_str());
+  };
+  return std::async(std::launch::async, make).get();
+}
+
 }  // namespace
 
 GlooMesh::GlooMesh(Channel& channel, const std::string& host)
     : channel_(channel), peers_(peers_of(channel.job().rank, channel.job().world_size)) {
   const Job& job = channel.job();
   try {
-    const SignalBlock block;
-    device_ = gloo::transport::tcp::CreateDevice(host.c_str());
+    device_ = make_device(host);
     context_ = device_->createContext(job.rank, job.world_size);
     // This serves only to connect, for which Gloo allows five times as long.
     context_->setTimeout(in_milliseconds(job.timeout / 5));
