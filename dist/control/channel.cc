@@ -220,8 +220,10 @@ void Channel::await(Lock& lock, const std::string& action, dist::Seconds timeout
   std::vector<int> awaited;
   wait_until(changed_, lock, after(timeout), [&] {
     awaited = peers_where(is_awaited);
-    if (std::ranges::any_of(awaited, [&](int rank) { return !peers_.at(rank).link.is_open(); }))
-      break_if_a_peer_died();
+    // While the group is starting, a peer may have left because of another rank before it had accepted this
+    // one's link, and so without saying why. The grace lets the true cause come from another peer.
+    const auto is_gone = [&](int rank) { return !peers_.at(rank).link.is_open(); };
+    if (outcomes_ > 0 && std::ranges::any_of(awaited, is_gone)) break_if_a_peer_died();
     return awaited.empty() || broken_;
   });
   // News of a failure can overtake the outcome of the call before it, which must still end alike on all

@@ -77,7 +77,8 @@ Failure ProgressTable::explain(int waiting_rank, dist::Seconds timeout) const {
             ranks.front()};
   }
   return {concat("a transfer failed or took longer than ", waited,
-                 ", though every rank is alive and has started it; check the network")};
+                 ", though every rank is alive and has started it by now; check the network, or raise "
+                 "LOCKSTEP_TIMEOUT if a rank may have come just too late")};
 }
 
 }  // namespace lockstep::detail

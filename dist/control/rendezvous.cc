@@ -193,8 +193,11 @@ class Joiner {
     await_addresses(deadline);
     deadline = after(job_.timeout);
     call_lower_peers(deadline);
-    if (!listen_until(deadline, [&] { return awaited_.empty(); }))
+    if (!listen_until(deadline, [&] { return awaited_.empty(); })) {
+      // Rank 0 listens until it has given all ranks their addresses, without which they cannot connect.
+      if (ask_master(kWaiting)) give_up(channel_, {"rank 0 stalled while the others were starting", 0});
       give_up(channel_, {concat(name_ranks(awaited_), " did not connect to ", own), awaited_.front()});
+    }
     listener_.reset();
     meet(channel_);
     return own.host;

@@ -60,6 +60,25 @@ class Rendezvous : public testing::Test {
     return !link.await(after(kPatience)) && !link.is_open();
   }
 
+  static Arrival next_arrival(Listener& listener) {
+    std::vector<Arrival> arrivals;
+    while (arrivals.empty()) arrivals = listener.admit(after(kPatience));
+    return std::move(arrivals.front());
+  }
+
+  /// Plays rank 0 for the first rank that comes, and returns the link to it.
+  static Link give_addresses(Listener& master, const std::vector<Endpoint>& peers) {
+    Arrival arrival = next_arrival(master);
+    arrival.link.send({Message::Kind::Welcome});
+    Link link(connect_to({"127.0.0.1", static_cast<int>(arrival.hello.number(3))}, after(kPatience)));
+    link.send({Message::Kind::Hello, {"secret", "0"}});
+    Message addresses{Message::Kind::Addresses};
+    for (const Endpoint& peer : peers)
+      addresses.fields.insert(addresses.fields.end(), {peer.host, std::to_string(peer.port)});
+    link.send(addresses);
+    return link;
+  }
+
   FileDescriptor reserved_ = bind_to({{"127.0.0.1", 0}});
   Endpoint master_ = local_endpoint(reserved_);
 };
@@ -147,11 +166,35 @@ TEST_F(Rendezvous, TellsARankThatItCannotCallBackWhenThatAsks) {
 TEST_F(Rendezvous, NamesARankZeroThatDiesWhileTheOthersWait) {
   std::optional<Listener> listener(std::in_place, "secret", listen_on({master_}));
   std::future<int> waiting = start(options(1, 3));
-  std::vector<Arrival> arrivals;
-  while (arrivals.empty()) arrivals = listener->admit(after(kPatience));
-  arrivals.front().link.send({Message::Kind::Welcome});
+  next_arrival(*listener).link.send({Message::Kind::Welcome});
   listener.reset();
   EXPECT_TRUE(throws([&] { waiting.get(); }, {"^rank 0 died while the others were starting"}));
+}
+
+TEST_F(Rendezvous, BlamesAPeerThatDoesNotConnectOnlyIfRankZeroHasToldItWhere) {
+  for (const bool has_told_all : {false, true}) {
+    std::optional<Listener> master(std::in_place, "secret", listen_on({master_}));
+    ProcessGroupOptions impatient = options(1, 3);
+    impatient.timeout = Seconds(2);
+    std::future<int> waiting = start(impatient);
+    const Link link = give_addresses(*master, {{}, {}});
+    if (has_told_all) master.reset();
+    EXPECT_TRUE(
+        throws([&] { waiting.get(); }, {has_told_all ? "^rank 2 did not connect" : "^rank 0 stalled"}));
+  }
+}
+
+TEST_F(Rendezvous, DoesNotBlameAPeerThatHangsUpBecauseAnotherRankDied) {
+  Listener master("secret", listen_on({master_}));
+  Listener first("secret", listen_on({{"127.0.0.1", 0}}));
+  Listener parent("secret", listen_on({{"127.0.0.1", 0}}));
+  std::future<int> last = start(options(3, 4));
+  Link link = give_addresses(master, {{}, first.endpoint(), parent.endpoint()});
+  // The parent hangs up once rank 3 is waiting for it, and the cause comes a little later from rank 0.
+  ASSERT_TRUE(next_arrival(parent).link.await(after(kPatience)));
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  link.send({Message::Kind::Failure, {"rank 1 died", "1"}});
+  EXPECT_TRUE(throws([&] { last.get(); }, {"^rank 1 died"}));
 }
 
 TEST_F(Rendezvous, SaysWhatIsWrongWithTheMastersPort) {
