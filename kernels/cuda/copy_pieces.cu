@@ -28,8 +28,8 @@ LOCKSTEP_KERNEL_CODE void copy_chunk(const CopiedPiece& piece, const Chunk& chun
 }
 
 // Reads 4 bytes per element and writes 4 or 6. Chunks differ in size, so each gets a block of its own and the
-// hardware balances them. Left to itself, ptxas spills a register to fit more blocks on a multiprocessor.
-LOCKSTEP_KERNEL __launch_bounds__(kBlock, 4) copy_pieces_kernel(CopyPieces call) {
+// hardware balances them.
+LOCKSTEP_KERNEL __launch_bounds__(kBlock) copy_pieces_kernel(CopyPieces call) {
   for (int64_t c = blockIdx.x; c < call.chunks; c += gridDim.x) {
     const Chunk chunk = call.find(c);
     const CopiedPiece piece = call.pieces[chunk.slot];
