@@ -15,7 +15,7 @@ namespace {
 using namespace lockstep;
 
 /// Of one plain and one sharded step each, so that both meet the same load on the machine.
-constexpr int kRounds = 41;
+constexpr int kRoundsPerOrder = 40;
 
 struct Layers {
   const char* name;
@@ -71,22 +71,31 @@ class Run {
 };
 
 void compare(const Layers& layers, const dist::ProcessGroup& group, std::optional<Device> device) {
-  // Each has a group of its own, since all models of one group share their agreements.
-  Run plain(layers, dist::init_process_group(), device, false);
-  Run sharded(layers, dist::init_process_group(), device, true);
-  std::vector<double> ratios(kRounds);
+  std::vector<double> ratios;
   double plain_ms = 0;
-  for (double& ratio : ratios) {
-    plain_ms = plain.milliseconds();
-    ratio = sharded.milliseconds() / plain_ms;
+  double plain_bytes = 0;
+  double sharded_bytes = 0;
+  // The model that is built second gets a more fragmented heap, which costs it about 4% with small tensors.
+  for (const bool sharded_first : {false, true}) {
+    // Each has a group of its own, since all models of one group share their agreements.
+    Run first(layers, dist::init_process_group(), device, sharded_first);
+    Run second(layers, dist::init_process_group(), device, !sharded_first);
+    Run& plain = sharded_first ? second : first;
+    Run& sharded = sharded_first ? first : second;
+    for (int i = 0; i < kRoundsPerOrder; ++i) {
+      plain_ms = plain.milliseconds();
+      ratios.push_back(sharded.milliseconds() / plain_ms);
+    }
+    plain_bytes = plain.bytes_per_parameter;
+    sharded_bytes = sharded.bytes_per_parameter;
   }
   std::ranges::sort(ratios);
   if (group.rank() != 0) return;
-  std::cout << std::fixed << std::setprecision(2) << layers.name << ": " << plain.bytes_per_parameter
-            << " bytes per parameter plain and " << sharded.bytes_per_parameter
-            << " sharded, where 10 + 8/ranks is " << 10 + 8.0 / group.world_size()
-            << "; a sharded step takes " << ratios[kRounds / 2] << " (quartiles " << ratios[kRounds / 4]
-            << " and " << ratios[kRounds * 3 / 4] << ") of a plain one's " << plain_ms << " ms\n";
+  const auto quartile = [&](size_t number) { return ratios[ratios.size() * number / 4]; };
+  std::cout << std::fixed << std::setprecision(2) << layers.name << ": " << plain_bytes
+            << " bytes per parameter plain and " << sharded_bytes << " sharded, where 10 + 8/ranks is "
+            << 10 + 8.0 / group.world_size() << "; a sharded step takes " << quartile(2) << " (quartiles "
+            << quartile(1) << " and " << quartile(3) << ") of a plain one's " << plain_ms << " ms\n";
 }
 
 }  // namespace
