@@ -37,14 +37,11 @@ Answers propose(Group& group, const char* op, const Prepare& prepare) {
 /// Runs what the ranks have agreed on. The others are waiting by now, so a failure has to break the group.
 template <class Work>
 void carry_out(Group& group, const Work& work) {
-  try {
+  finish_or_abandon(group.world_size() > 1 ? &group : nullptr, [&] {
     const NoGrad no_grad;
     work();
     group.join();
-  } catch (const std::exception& error) {
-    if (group.world_size() > 1) group.abandon(error.what());
-    throw;
-  }
+  });
 }
 
 /// Leaves out which GPU it is on, and if `ragged` its first size, since these may differ between ranks.
@@ -214,7 +211,10 @@ std::string ProcessGroup::broadcast_bytes(const std::string& bytes, int src) con
     return proposal;
   });
   const std::string& offer = payload_of(offers, src);
-  if (offer.starts_with(kInline)) return offer.substr(1);
+  if (offer.starts_with(kInline)) {
+    impl_->count_bytes(offer.size() - 1);
+    return offer.substr(1);
+  }
   std::string result;
   carry_out(*impl_, [&] {
     const int64_t size = std::stoll(offer);

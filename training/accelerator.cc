@@ -9,7 +9,6 @@
 #include <lockstep/optim/step/clip.h>
 #include <lockstep/optim/step/optimizer_impl.h>
 #include <lockstep/training/accelerator/accumulation_window.h>
-#include <lockstep/training/accelerator/all_ranks.h>
 #include <lockstep/training/accelerator/loader_positions.h>
 #include <lockstep/training/accelerator/random_stream.h>
 #include <lockstep/training/accelerator/stop_signals.h>
@@ -57,10 +56,9 @@ std::optional<uint64_t> agree_on(const AcceleratorOptions& options, const dist::
     action +=
         concat(", init_scale ", exactly(scaler.init_scale), ", growth_interval ", scaler.growth_interval);
   const Merge keep_lower = [](const std::string& lower, const std::string& /*higher*/) { return lower; };
-  const std::string seed = group.impl()
-                               .agree(action, options.seed ? std::to_string(*options.seed) : "", keep_lower)
-                               .front()
-                               .payload;
+  const Answers seeds =
+      group.impl().agree(action, options.seed ? std::to_string(*options.seed) : "", keep_lower);
+  const std::string& seed = payload_of(seeds, 0);
   return seed.empty() ? std::optional<uint64_t>() : std::stoull(seed);
 }
 
@@ -240,7 +238,7 @@ const dist::ProcessGroup& Accelerator::group() const { return impl_->group; }
 
 void Accelerator::prepare(const std::string& name, nn::Module& model) {
   kernels::refuse_in_capture("prepare");
-  run_on_all_ranks(group(), concat("prepare of the model '", name, "'"), [&] {
+  group().impl().run_on_all(concat("prepare of the model '", name, "'"), [&] {
     check_new(impl_->prepared, name, &model);
     impl_->window.check_empty("prepare");
     model.to(device());
@@ -387,11 +385,8 @@ bool Accelerator::should_stop() const {
   kernels::refuse_in_capture("should_stop");
   if (!impl_->signals) fail("should_stop: signals are not being caught; set the option catch_signals");
   const Merge any = [](const std::string& a, const std::string& b) { return std::max(a, b); };
-  return !group()
-              .impl()
-              .agree("should_stop", impl_->signals->received() ? "stop" : "", any)
-              .front()
-              .payload.empty();
+  const Answers stops = group().impl().agree("should_stop", impl_->signals->received() ? "stop" : "", any);
+  return !payload_of(stops, 0).empty();
 }
 
 void Accelerator::log(const std::map<std::string, TensorOrScalar>& values, std::optional<int64_t> step) {
@@ -419,7 +414,7 @@ void Accelerator::log_config(const Config& config) { impl_->logs.log_config(conf
 void Accelerator::end_training() {
   kernels::refuse_in_capture("end_training");
   impl_->save_folders.unlock();
-  run_on_all_ranks(group(), "end_training", [&] {
+  group().impl().run_on_all("end_training", [&] {
     impl_->logs.flush();
     // A GPU's last steps have not been checked for errors yet.
     for_each_prepared<optim::Optimizer>(
@@ -431,7 +426,7 @@ void Accelerator::end_training() {
 std::filesystem::path Accelerator::save_state(const std::filesystem::path& folder,
                                               const SaveOptions& options) {
   kernels::refuse_in_capture("save_state");
-  run_on_all_ranks(group(), "save_state", [&] {
+  group().impl().run_on_all("save_state", [&] {
     if (options.keep < 1) fail("save_state: keep must be at least 1, got ", options.keep);
     impl_->window.check_empty("save_state");
   });

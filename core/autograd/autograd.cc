@@ -56,7 +56,7 @@ Tensor Tensor::grad() const {
         "grad: the gradient of ", leaf->describe("this tensor"),
         " has been reduced with shard_optimizer, so each rank has only its share of it. For the norm of all ",
         "gradients, use the result of step() or clip_grad_norm_(). For this rank's own gradient, use ",
-        "grad(loss, parameter), and all_reduce that for the mean; or turn shard_optimizer off");
+        "grad(loss, parameter).detach(), and all_reduce that for the mean; or turn shard_optimizer off");
   }
   const Tensor& sum = leaf->gradient.values();
   const Tensor& divisor = leaf->gradient.divisor();

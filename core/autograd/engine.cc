@@ -51,17 +51,6 @@ Tensor make_weight(const TensorOrScalar& weight, Device device) {
   return weight.tensor().detach().to(device).to(DType::F64).view({});
 }
 
-/// Of the exception that is being handled.
-std::string current_error_text() {
-  try {
-    throw;
-  } catch (const std::exception& error) {
-    return error.what();
-  } catch (...) {
-    return "an exception that is not a std::exception";
-  }
-}
-
 /// Sorted, for lookup.
 std::vector<const Node*> nodes_of(const std::vector<Tensor>& tensors) {
   std::vector<const Node*> nodes;

@@ -16,6 +16,10 @@
 
 namespace lockstep::detail {
 
+/// Where tensors or their pieces lie side by side in one array, each starts at a multiple of this many
+/// elements: a cache line, and whole vector accesses on a GPU.
+constexpr int64_t kPieceAlignment = 16;
+
 /// Neighbouring elements of a contiguous tensor.
 struct Piece {
   int64_t begin = 0;
@@ -55,6 +59,7 @@ class ShardGroup : public std::enable_shared_from_this<ShardGroup> {
   virtual int rank() const = 0;
   virtual int world_size() const = 0;
   virtual Answers agree(const std::string& action, const std::string& payload) = 0;
+  virtual void run_on_all(const std::string& action, const std::function<void()>& work) = 0;
   virtual void start_all_gather(const Tensor& out, const Tensor& in) = 0;
   virtual void start_broadcast(const Tensor& tensor, int src) = 0;
   virtual void start_max(const Tensor& tensor) = 0;
@@ -83,6 +88,9 @@ struct LeafShard {
   size_t bucket = 0;            ///< tells that bucket from the group's others
   /// How many of its optimizers cannot work on a piece. With any, one rank owns all of it.
   int whole_tensor_rules = 0;
+
+  /// Whether it is sharded in that way.
+  bool is_uncut() const { return group != nullptr && whole_tensor_rules > 0; }
 };
 
 }  // namespace lockstep::detail

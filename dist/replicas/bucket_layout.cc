@@ -2,6 +2,7 @@
 #include <numeric>
 #include <set>
 
+#include <lockstep/core/autograd/sharding.h>
 #include <lockstep/dist/replicas/bucket_layout.h>
 #include <lockstep/kernels/calls/update.h>
 #include <lockstep/kernels/math/element.h>
@@ -13,8 +14,6 @@ using kernels::ceil_div;
 using kernels::kChunk;
 using kernels::round_up;
 
-constexpr int64_t kSliceAlignment = 16;  // elements: a cache line, and whole vector accesses on a GPU
-
 /// Fills in the offsets for `layout.per_rank`, and returns where the last tensor ends.
 int64_t place(std::span<const int64_t> sizes, BucketLayout& layout) {
   layout.offsets.clear();
@@ -23,7 +22,7 @@ int64_t place(std::span<const int64_t> sizes, BucketLayout& layout) {
     const bool straddles = end % layout.per_rank + size > layout.per_rank;
     if (straddles) end = round_up(end, size > kChunk ? kChunk : layout.per_rank);
     layout.offsets.push_back(end);
-    end += round_up(size, kSliceAlignment);
+    end += round_up(size, kPieceAlignment);
   }
   return end;
 }
@@ -32,10 +31,10 @@ int64_t place(std::span<const int64_t> sizes, BucketLayout& layout) {
 
 BucketLayout lay_out_bucket(std::span<const int64_t> sizes, int ranks) {
   int64_t total = 0;
-  for (const int64_t size : sizes) total += round_up(size, kSliceAlignment);
+  for (const int64_t size : sizes) total += round_up(size, kPieceAlignment);
   const int64_t largest = std::ranges::max(sizes);
   // If no tensor is cut, a share need not be whole chunks.
-  const int64_t unit = ranks > 1 && largest > kChunk ? kChunk : kSliceAlignment;
+  const int64_t unit = ranks > 1 && largest > kChunk ? kChunk : kPieceAlignment;
   const int64_t least = std::max({ceil_div(total, ranks), std::min(largest, kChunk), int64_t{1}});
   for (BucketLayout layout{.offsets = {}, .per_rank = round_up(least, unit)};;) {
     const int64_t excess = place(sizes, layout) - ranks * layout.per_rank;

@@ -87,7 +87,9 @@ Report BucketReducer::own_report(const BackwardWeight* coming) {
   for (const Member& member : members_) {
     const bool frozen = member.leaf != nullptr && !member.leaf->trainable();
     const bool written = version(member.tensor) != member.expected_version;
-    report.flags.push_back((frozen ? Report::kFrozen : 0) | (written ? Report::kWritten : 0));
+    const bool uncut = member.leaf != nullptr && !frozen && member.leaf->shard.is_uncut();
+    report.flags.push_back((frozen ? Report::kFrozen : 0) | (written ? Report::kWritten : 0) |
+                           (uncut ? Report::kUncut : 0));
     const TensorImpl& tensor = member.tensor.impl();
     mix(report.facts.layout, tensor.shape.numel());
     mix(report.facts.layout, static_cast<uint64_t>(tensor.dtype) * 2 + (tensor.device.is_cuda() ? 1 : 0));
@@ -156,13 +158,11 @@ void BucketReducer::complete_partial_sums(const Bucket& bucket, const Report& al
     constexpr Report::Flags kAsked = Report::kPartial | Report::kAddedTo | Report::kLostPieces;
     if ((all.flags[slice.member] & kAsked) != Report::kPartial) continue;
     leaves.push_back(slice.leaf);
-    parts.push_back({slice.grad, slice.leaf->shard.sharding});
+    parts.push_back(PieceGather::Part::of(slice.grad, slice.leaf->shard.sharding));
   }
-  finish_or_abandon(&group_.impl(), [&] {
-    PieceGather gather;
-    gather.prepare(group_.impl(), parts);
-    gather.run(group_.impl());
-  });
+  if (leaves.empty()) return;
+  finish_or_abandon(&group_.impl(),
+                    [&] { PieceGather::gather(group_.impl(), leaves.front()->device, parts); });
   for (Leaf* leaf : leaves) leaf->gradient.note_gathered();
 }
 
@@ -179,7 +179,6 @@ void BucketReducer::finish_queue() {
   start_ready();
   group_.impl().join();
   for (const Queued& queued : queue_) queued.bucket->finish();
-  queue_.clear();
 }
 
 void BucketReducer::begin_backward(const BackwardPlan& plan, const std::shared_ptr<LossScale>& scale) {
@@ -231,9 +230,11 @@ void BucketReducer::gradient_ready(const Leaf& leaf) {
 
 void BucketReducer::end_backward() {
   if (!syncing_) return;
-  const std::vector<Queued> reduced = queue_;
   finish_queue();
-  if (sync_scales_report_.is_used != 0) share_norms(reduced);
+  if (sync_scales_report_.is_used != 0) {
+    for (const bool on_gpu : {false, true}) share_norms(on_gpu);
+  }
+  queue_.clear();
   // Only now, since the walk must end with the scale that it began with.
   const SharedScales scales = std::exchange(sync_scales_, SharedScales());
   if (!members_.empty())
@@ -242,22 +243,22 @@ void BucketReducer::end_backward() {
 }
 
 /// Under a loss scale, a rank has to learn of an overflow in the other ranks' pieces even if no step follows.
-void BucketReducer::share_norms(std::span<const Queued> reduced) {
+void BucketReducer::share_norms(bool on_gpu) {
   std::vector<Leaf*> leaves;
-  norm_slots_.clear();
-  for (const Queued& queued : reduced) {
+  Slots& slots = norm_slots_[on_gpu ? 1 : 0];
+  slots.clear();
+  for (const Queued& queued : queue_) {
     for (const Bucket::Slice& slice : queued.bucket->slices()) {
       Leaf& leaf = *slice.leaf;
-      if (!leaf.gradient.is_partial() || leaf.shape.numel() == 0) continue;
-      if (!leaves.empty() && leaf.device != leaves.front()->device) continue;
+      if (!leaf.gradient.is_partial() || leaf.shape.numel() == 0 || leaf.device.is_cuda() != on_gpu) continue;
       leaves.push_back(&leaf);
-      norm_slots_.add(leaf, leaf.gradient.piece());
+      slots.add(leaf, leaf.gradient.piece());
     }
   }
   if (leaves.empty()) return;
   const Device device = leaves.front()->device;
-  norm_slots_.measure("backward", norm_slots_.upload(device, nullptr), device, nullptr);
-  norm_slots_.note_joint_norms(leaves, device);
+  slots.measure("backward", slots.upload(device, nullptr), device, nullptr);
+  slots.note_joint_norms(leaves, device);
 }
 
 void BucketReducer::abandon_backward(const std::string& why) noexcept {
@@ -310,6 +311,7 @@ bool BucketReducer::reduce(const Use& use) {
   const Report all = compare(op, use.action, std::move(own));
   enqueue(all);
   finish_or_abandon(&group_.impl(), [&] { finish_queue(); });
+  queue_.clear();
   if (use.is_step) {
     check_written(all);
     scales.equalize(group_.impl(), all.facts.scales, use.leaves.front()->device);

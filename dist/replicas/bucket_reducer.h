@@ -11,6 +11,7 @@
 // of a and b, rank 1 with zeros for b, and both skip a bucket that holds only c. If rank 1 had frozen b, both
 // would throw `MismatchError` instead, before anything was written.
 
+#include <array>
 #include <list>
 #include <unordered_map>
 
@@ -68,7 +69,7 @@ class BucketReducer final : public Reducer {
   void complete_partial_sums(const Bucket& bucket, const Report& all);
   void start_ready();
   void finish_queue();
-  void share_norms(std::span<const Queued> reduced);
+  void share_norms(bool on_gpu);
 
   void check_written(const Report& all);
 
@@ -83,7 +84,7 @@ class BucketReducer final : public Reducer {
   bool syncing_ = false;      ///< a sync backward is under way
   SharedScales sync_scales_;  ///< of that backward
   Report::Scales sync_scales_report_;
-  Slots norm_slots_;
+  std::array<Slots, 2> norm_slots_;  ///< on the CPU, and on the group's one GPU
   DriftCheck drift_;
   int64_t steps_ = 0;
 };

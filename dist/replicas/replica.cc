@@ -52,7 +52,7 @@ void share_out_whole_tensors(const std::vector<Bucket::Slice>& slices, int first
   std::vector<int64_t> sizes;
   for (const Bucket::Slice& slice : slices) {
     Leaf& leaf = *slice.leaf;
-    if (leaf.shard.group == nullptr || leaf.shard.whole_tensor_rules == 0 || !leaf.trainable()) continue;
+    if (!leaf.shard.is_uncut() || !leaf.trainable()) continue;
     leaves.push_back(&leaf);
     sizes.push_back(leaf.shape.numel());
   }

@@ -3,6 +3,7 @@
 // send theirs again unmerged, and each compares them in rank order to word the error.
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include <lockstep/dist/replicas/loss_scales.h>
@@ -50,6 +51,11 @@ void merge_flags(const char* op, Report::Flags& all, Report::Flags flags, int ra
   if ((differences & Report::kFrozen) != 0) {
     mismatch(op, ": ", name_of(tensor), " is frozen on rank ", with(Report::kFrozen),
              " and trainable on rank ", without(Report::kFrozen), "; freeze and unfreeze on all ranks");
+  }
+  if ((differences & Report::kUncut) != 0) {
+    mismatch(op, ": ", name_of(tensor), " has an optimizer that needs whole tensors on rank ",
+             with(Report::kUncut), " but not on rank ", without(Report::kUncut),
+             "; with shard_optimizer, make and destroy optimizers on all ranks");
   }
   if ((differences & Report::kWanted) != 0) {
     mismatch(op, ": it includes ", name_of(tensor), " on rank ", with(Report::kWanted), " but not on rank ",
@@ -106,9 +112,10 @@ void merge_into(const char* op, Report& all, const Report& report, int rank, con
 /// Nothing if the two conflict, or if either shows a fault of its own.
 std::optional<std::string> merge_payloads(const std::string& lower, const std::string& higher) {
   try {
-    Report all = decode(lower);
+    const std::array reports{decode(lower), decode(higher)};
+    Report all = reports.front();
     // Merging `lower` into itself checks it for faults of its own.
-    for (const Report& report : {decode(lower), decode(higher)}) {
+    for (const Report& report : reports) {
       if (report.facts.bytes != all.facts.bytes) return {};
       merge_into("", all, report, 0, [](size_t /*tensor*/) { return ""; });
     }

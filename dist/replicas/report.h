@@ -25,6 +25,7 @@ struct Report {
     kPartial = 128,     ///< its gradient holds this rank's piece of a sharded sum
     kAddedTo = 256,     ///< and no longer that alone
     kLostPieces = 512,  ///< some rank has dropped its piece of that sum, and another has not
+    kUncut = 1024,      ///< it is sharded, and an optimizer of it needs whole tensors
   };
 
   /// Of the loss scales that the call concerns; see loss_scales.h.

@@ -105,16 +105,55 @@ Answers Group::agree(const std::string& action, const std::string& payload, cons
   return answers;
 }
 
+Answers Group::gather_results(const std::string& action, const std::function<std::string()>& work) {
+  // A payload is one of these, and then the result or the error's message.
+  constexpr char kDone = '+';
+  constexpr char kOutOfMemory = 'm';
+  constexpr char kFailed = '-';
+  std::exception_ptr failure;
+  std::string outcome;
+  try {
+    outcome = kDone + work();
+  } catch (const dist::MismatchError&) {
+    throw;  // from a collective in `work`, so every rank has it already
+  } catch (const OutOfMemoryError& error) {
+    failure = std::current_exception();
+    outcome = concat(kOutOfMemory, error.what());
+  } catch (...) {
+    failure = std::current_exception();
+    outcome = kFailed + current_error_text();
+  }
+  Answers outcomes;
+  try {
+    outcomes = agree(action, outcome);
+  } catch (const Error&) {
+    // The others may have gone on to a collective in `work`, which is only a result of the failure here.
+    if (!failure) throw;
+  }
+  if (failure) std::rethrow_exception(failure);
+  for (auto& [rank, count, text] : outcomes) {
+    const char kind = text.front();
+    text.erase(0, 1);
+    if (kind == kOutOfMemory) throw OutOfMemoryError(concat(text, " (on rank ", rank, ")"));
+    if (kind != kDone) fail(text, " (on rank ", rank, ")");
+  }
+  return outcomes;
+}
+
+void Group::run_on_all(const std::string& action, const std::function<void()>& work) {
+  gather_results(action, [&] {
+    work();
+    return std::string();
+  });
+}
+
 void Group::connect_cpus() {
   agree(kFirstOnCpu);
-  try {
+  finish_or_abandon(this, [&] {
     auto transport = std::make_unique<CpuTransport>(*channel_, host_);
     const std::lock_guard lock(cpu_mutex_);
     cpu_ = std::move(transport);
-  } catch (const std::exception& error) {
-    abandon(error.what());
-    throw;
-  }
+  });
 }
 
 Transport& Group::transport(Device device) {
@@ -141,7 +180,7 @@ Transport* Group::begin_transfer(const Tensor& in) {
   check();
   Transport& carrier = transport(in.device());
   channel_->count_call();
-  if (world_size() > 1) bytes_ += static_cast<int64_t>(byte_size(in));
+  count_bytes(byte_size(in));
   return &carrier;
 }
 
@@ -174,7 +213,7 @@ void Group::pass_shared_blocks(int64_t bytes) {
   // Too small to go through the blocks itself.
   start_all_reduce(allocate("shard_optimizer", {}, DType::U8, Device::cpu()).zero_());
   join();
-  bytes_ += bytes;
+  count_bytes(bytes);
 }
 
 void Group::refuse_if_inherited() const {

@@ -43,6 +43,12 @@ class Group final : public ShardGroup {
   Answers agree(const std::string& action, const std::string& payload = {}) override {
     return agree(action, payload, {});
   }
+  /// Collective: runs `work` here, and returns what it gave on each rank. If it throws on any rank, all
+  /// throw, even if it has collectives of its own. Callers retry after an `OutOfMemoryError`, so all get that
+  /// type.
+  Answers gather_results(const std::string& action, const std::function<std::string()>& work);
+  /// The same for work without a result.
+  void run_on_all(const std::string& action, const std::function<void()>& work) override;
   ControlTraffic control_traffic() const;
 
   /// The first call for the CPU, and the first for a GPU, is collective: it connects Gloo or NCCL.
@@ -62,6 +68,8 @@ class Group final : public ShardGroup {
   std::vector<std::span<char>> shared_blocks() const override;
   /// Collective: returns once all ranks are done with those blocks. Counts `bytes` as communicated.
   void pass_shared_blocks(int64_t bytes) override;
+  /// For data that did not go through a `start_` method. All ranks must count alike (replicas/report.cc).
+  void count_bytes(size_t bytes) { bytes_ += world_size() > 1 ? static_cast<int64_t>(bytes) : 0; }
   int64_t bytes_communicated() const { return bytes_; }
 
   /// Throws `CommunicationError` if the group is known to be broken. Cheap, and safe from any thread.

@@ -21,6 +21,17 @@ template <class... Parts>
   throw Error(concat(parts...));
 }
 
+/// The message of the exception that is being handled. Call it only inside a `catch`.
+inline std::string current_error_text() {
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    return error.what();
+  } catch (...) {
+    return "an exception that is not a std::exception";
+  }
+}
+
 /// Returns `work()`. If the host's memory runs out in it, the error says in what, unlike a `std::bad_alloc`.
 template <class Work>
 auto naming_out_of_memory(const std::string& during, const Work& work) {

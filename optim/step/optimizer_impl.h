@@ -73,16 +73,16 @@ class OptimizerImpl {
   std::string describe_settings() const;
   static bool reduce(std::span<OptimizerImpl* const> optimizers, Reducer& reducer);
   void check_gradients(std::optional<Device>& device) const;
-  void prepare_state(Device device);
-  kernels::Participant prepare(Device device, std::vector<LossScale*>& scales, Reducer* sharing);
+  void prepare_state(Device device, std::vector<ParameterState*>& made);
+  kernels::Participant prepare(Transaction& t, Reducer* sharing);
   void add_slot(OptimizedParameter& parameter, std::vector<LossScale*>& scales);
-  static void prepare_weight_gather(std::span<OptimizerImpl* const> optimizers, const ShardGroup& shards);
-  static Transaction begin_transaction(std::span<OptimizerImpl* const> optimizers, Device device,
-                                       Reducer* reducer, Reducer* sharing);
-  static Transaction begin_sharded_transaction(std::span<OptimizerImpl* const> optimizers, Device device,
-                                               Reducer* reducer, Reducer* sharing, ShardGroup& shards);
-  static void decide(std::span<OptimizerImpl* const> optimizers, const Transaction& transaction,
-                     ShardGroup* shards);
+  static Tensor prepare_weight_gather(std::span<OptimizerImpl* const> optimizers, Device device,
+                                      const ShardGroup& shards);
+  static void begin_transaction(std::span<OptimizerImpl* const> optimizers, Transaction& t, Reducer* reducer,
+                                Reducer* sharing);
+  static void begin_sharded_transaction(std::span<OptimizerImpl* const> optimizers, Transaction& t,
+                                        Reducer* reducer, Reducer* sharing, ShardGroup& shards);
+  static void decide(std::span<OptimizerImpl* const> optimizers, const Transaction& t, ShardGroup* shards);
   void mark_written();
   void start_status_read(const Tensor& status);
   static void check_statuses(std::span<OptimizerImpl* const> optimizers, size_t leave_pending);
@@ -102,8 +102,8 @@ class OptimizerImpl {
 
   // Of the step at hand.
   std::vector<OptimizedParameter*> stepped_;  ///< those with a gradient, in the order of `slots_`
-  std::vector<ParameterState*> new_state_;    ///< what it has made
   Slots slots_;
+  std::vector<PieceGather::Part> sharded_weights_;
   kernels::Buffer coefficients_;
   kernels::DeviceTable group_table_;
   // For the steps in which this optimizer is the first.

@@ -8,7 +8,6 @@ namespace lockstep::detail {
 namespace {
 
 // All in elements.
-constexpr int64_t kPieceAlignment = 16;  // a cache line, and whole vector accesses on a GPU
 constexpr int64_t kRoundSize = 8 << 20;  // holds a bucket of the default size
 /// A transfer's fixed cost is about that of sending this many, so a rank's share of a round is never smaller.
 constexpr int64_t kTransferCost = 1 << 16;
@@ -17,12 +16,16 @@ int64_t room_for(Piece piece) { return kernels::round_up(piece.size, kPieceAlign
 
 }  // namespace
 
+PieceGather::Part PieceGather::Part::of(const Tensor& whole, Sharding sharding) {
+  return {data(whole), whole.numel(), whole.dtype(), sharding};
+}
+
 PieceGather::Round PieceGather::plan_round(PiecesByOwner& waiting, int world_size) const {
+  Round round{waiting.begin()->second.front().part->dtype};
   const auto owners = std::ssize(waiting);
-  const int64_t most_per_owner = shared_blocks_.empty()
-                                     ? kernels::round_up(kRoundSize / owners, kTransferCost)
-                                     : std::ssize(shared_blocks_.front()) / int64_t{sizeof(double)};
-  Round round{waiting.begin()->second.front().part->whole.dtype()};
+  const int64_t most_per_owner =
+      shared_blocks_.empty() ? std::max<int64_t>(kRoundSize / owners / kTransferCost, 1) * kTransferCost
+                             : std::ssize(shared_blocks_.front()) / element_size(round.dtype);
   std::vector<int64_t> loads(world_size);
   for (auto& [owner, pieces] : waiting) {
     while (!pieces.empty() && loads[owner] < most_per_owner) {
@@ -47,22 +50,22 @@ PieceGather::Round PieceGather::plan_round(PiecesByOwner& waiting, int world_siz
   return round;
 }
 
-kernels::CopyPieces PieceGather::add_rows(const Round& round, int rank, bool packs) {
+kernels::CopyPieces PieceGather::add_rows(const Round& round, int rank, bool packs, const Tensor& staging) {
   kernels::CopyPieces call{.dtype = round.dtype};
   std::vector<int64_t> filled(round.starts.size());
   for (const auto& [part, piece, owner] : round.pieces) {
     if ((owner == rank) != packs) continue;
-    void* share = shared_blocks_.empty() ? kernels::advance(data(staging_), round.dtype, round.starts[owner])
+    void* share = shared_blocks_.empty() ? kernels::advance(data(staging), round.dtype, round.starts[owner])
                                          : shared_blocks_[owner].data();
     void* staged = kernels::advance(share, round.dtype, filled[owner]);
-    void* placed = kernels::advance(data(part->whole), round.dtype, piece.begin);
+    void* placed = kernels::advance(part->whole, round.dtype, piece.begin);
     kernels::CopiedPiece row{.to = packs ? staged : placed,
                              .from = packs ? placed : staged,
                              .numel = piece.size,
                              .first_chunk = call.chunks};
-    if (const Tensor& half = part->half_copy; half.defined() && !packs) {
-      row.half_copy = kernels::advance(data(half), half.dtype(), piece.begin);
-      row.is_bf16 = half.dtype() == DType::BF16 ? 1 : 0;
+    if (part->half_copy != nullptr && !packs) {
+      row.half_copy = kernels::advance(part->half_copy, part->half_dtype, piece.begin);
+      row.is_bf16 = part->half_dtype == DType::BF16 ? 1 : 0;
     }
     rows_.push_back(row);
     filled[owner] += room_for(piece);
@@ -72,18 +75,16 @@ kernels::CopyPieces PieceGather::add_rows(const Round& round, int rank, bool pac
   return call;
 }
 
-void PieceGather::prepare(const ShardGroup& group, std::span<const Part> parts) {
+Tensor PieceGather::prepare(const ShardGroup& group, Device device, std::span<const Part> parts) {
   rounds_.clear();
   rows_.clear();
-  if (parts.empty()) return;
-  const Device device = parts.front().whole.device();
   shared_blocks_ = device.is_cpu() ? group.shared_blocks() : std::vector<std::span<char>>();
   std::map<size_t, PiecesByOwner> buckets;
   for (const Part& part : parts) {
-    const int64_t numel = part.whole.numel();
-    if (numel == 0) continue;
-    for (int owner = part.sharding.owner_of(0); owner <= part.sharding.owner_of(numel - 1); ++owner)
-      buckets[part.bucket][owner].push_back({&part, part.sharding.piece_of(owner, numel), owner});
+    if (part.numel == 0) continue;
+    const int last = part.sharding.owner_of(part.numel - 1);
+    for (int owner = part.sharding.owner_of(0); owner <= last; ++owner)
+      buckets[part.bucket][owner].push_back({&part, part.sharding.piece_of(owner, part.numel), owner});
   }
   int64_t bytes = 0;
   for (auto& [bucket, waiting] : buckets) {
@@ -92,23 +93,25 @@ void PieceGather::prepare(const ShardGroup& group, std::span<const Part> parts) 
       bytes = std::max<int64_t>(bytes, round.starts.back() * element_size(round.dtype));
     }
   }
-  if (rounds_.empty()) return;
+  if (rounds_.empty()) return {};
 
-  if (shared_blocks_.empty()) staging_ = allocate("shard_optimizer", bytes, DType::U8, device);
+  Tensor staging;
+  if (shared_blocks_.empty()) staging = allocate("shard_optimizer", bytes, DType::U8, device);
   for (Round& round : rounds_) {
-    round.pack = add_rows(round, group.rank(), true);
-    round.unpack = add_rows(round, group.rank(), false);
+    round.pack = add_rows(round, group.rank(), true, staging);
+    round.unpack = add_rows(round, group.rank(), false, staging);
   }
   const kernels::CopiedPiece* row = table_.assign(device, rows_);
   for (Round& round : rounds_) {
     for (kernels::CopyPieces* call : {&round.pack, &round.unpack})
       call->pieces = std::exchange(row, row + call->size);
   }
+  return staging;
 }
 
-void PieceGather::run_shared(ShardGroup& group) {
+void PieceGather::run_shared(ShardGroup& group) const {
   if (!rounds_.empty()) group.pass_shared_blocks(0);
-  for (const Round& round : std::exchange(rounds_, {})) {
+  for (const Round& round : rounds_) {
     kernels::dispatch("shard_optimizer", Device::cpu(), round.pack);
     group.pass_shared_blocks(round.starts.back() / group.world_size() * element_size(round.dtype));
     kernels::dispatch("shard_optimizer", Device::cpu(), round.unpack);
@@ -116,10 +119,9 @@ void PieceGather::run_shared(ShardGroup& group) {
   }
 }
 
-void PieceGather::run(ShardGroup& group) {
+void PieceGather::run(ShardGroup& group, const Tensor& staging) const {
   if (!shared_blocks_.empty()) return run_shared(group);
-  const Tensor staging = std::exchange(staging_, {});
-  for (const Round& round : std::exchange(rounds_, {})) {
+  for (const Round& round : rounds_) {
     const Device device = staging.device();
     const Tensor all =
         borrow(data(staging), round.starts.back(), round.dtype, device, staging.impl().storage);
@@ -132,6 +134,11 @@ void PieceGather::run(ShardGroup& group) {
     group.join();
     kernels::dispatch("shard_optimizer", device, round.unpack);
   }
+}
+
+void PieceGather::gather(ShardGroup& group, Device device, std::span<const Part> parts) {
+  PieceGather once;
+  once.run(group, once.prepare(group, device, parts));
 }
 
 }  // namespace lockstep::detail

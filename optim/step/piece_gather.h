@@ -23,18 +23,28 @@ namespace lockstep::detail {
 
 class PieceGather {
  public:
+  /// A contiguous f32 or f64 tensor with this rank's piece in place. It holds addresses and not tensors, so
+  /// that planning for thousands of parameters does not visit each one's memory again.
   struct Part {
-    Tensor whole;  ///< contiguous, f32 or f64, and with this rank's piece in place
-    Sharding sharding;
-    size_t bucket = 0;      ///< only parts with the same number share a round, and they must have one dtype
-    Tensor half_copy = {};  ///< optional: gets the other ranks' pieces too
+    void* whole = nullptr;
+    int64_t numel = 0;
+    DType dtype = DType::F32;
+    Sharding sharding = {};
+    size_t bucket = 0;  ///< only parts with the same number share a round, and they must have one dtype
+    void* half_copy = nullptr;  ///< optional: gets the other ranks' pieces too
+    DType half_dtype = DType::F16;
+
+    static Part of(const Tensor& whole, Sharding sharding);
   };
 
-  /// Gets all the memory that `run` needs. The parts are on one device and alike on all ranks, and their
-  /// tensors outlive `run`.
-  void prepare(const ShardGroup& group, std::span<const Part> parts);
+  /// Gets all the memory that `run` needs, and returns the staging array, if there is one. The parts are
+  /// alike on all ranks, and their memory outlives `run`.
+  Tensor prepare(const ShardGroup& group, Device device, std::span<const Part> parts);
   /// Collective, with no wait for a GPU. It does not count as a write in the tensors' versions.
-  void run(ShardGroup& group);
+  void run(ShardGroup& group, const Tensor& staging) const;
+
+  /// Both, for a single use.
+  static void gather(ShardGroup& group, Device device, std::span<const Part> parts);
 
  private:
   struct OwnedPiece {
@@ -56,13 +66,12 @@ class PieceGather {
   /// Takes as much from `waiting` as one round holds.
   Round plan_round(PiecesByOwner& waiting, int world_size) const;
   /// Adds the rows for this rank's pieces if `packs`, and else for all others.
-  kernels::CopyPieces add_rows(const Round& round, int rank, bool packs);
+  kernels::CopyPieces add_rows(const Round& round, int rank, bool packs, const Tensor& staging);
 
-  void run_shared(ShardGroup& group);
+  void run_shared(ShardGroup& group) const;
 
   std::vector<std::span<char>> shared_blocks_;  ///< if they are used
   std::vector<Round> rounds_;
-  Tensor staging_;  ///< bytes, enough for any round
   std::vector<kernels::CopiedPiece> rows_;
   kernels::DeviceTable table_;
 };

@@ -39,31 +39,40 @@ void StateShards::join_group_of(std::span<const OptimizedParameter> parameters) 
   group_ = sharded != parameters.end() ? sharded->leaf->shard.group->shared_from_this() : nullptr;
 }
 
+Tensor StateShards::with_room_for_others(const ParameterState& state) const {
+  const Tensor& own = state.value;
+  Tensor whole = allocate("shard_optimizer", state.shape, own.dtype(), own.device());
+  piece_in(whole, own_piece(state)).copy_(own.view({own.numel()}));
+  return whole;
+}
+
 /// The states share a device and a dtype.
 std::vector<Tensor> StateShards::wholes_of(std::span<const ParameterState* const> states) const {
   std::vector<Tensor> wholes;
   std::vector<PieceGather::Part> parts;
   for (const ParameterState* state : states) {
-    const Tensor& own = state->value;
-    wholes.push_back(own);
-    if (!state->sharding.is_sharded()) continue;
-    wholes.back() = allocate("shard_optimizer", state->shape, own.dtype(), own.device());
-    piece_in(wholes.back(), own_piece(*state)).copy_(own.view({own.numel()}));
-    parts.push_back({wholes.back(), state->sharding});
+    const bool is_sharded = state->sharding.is_sharded();
+    wholes.push_back(is_sharded ? with_room_for_others(*state) : state->value);
+    if (is_sharded) parts.push_back(PieceGather::Part::of(wholes.back(), state->sharding));
   }
-  if (parts.empty()) return wholes;
-  PieceGather gather;
-  gather.prepare(*group_, parts);
-  gather.run(*group_);
+  if (!parts.empty()) PieceGather::gather(*group_, wholes.front().device(), parts);
   return wholes;
 }
 
 Tensor StateShards::gather(const ParameterState& state, const std::string& action) const {
   const auto modes = plain_modes();
-  // Ranks that have loaded different states disagree here.
-  group_->agree(concat(action, " (layout #", state.sharding.offset, '/', state.sharding.per_rank, ')'), {});
+  PieceGather pieces;
   Tensor whole;
-  finish_or_abandon(group(), [&] { whole = wholes_of(std::array{&state}).front(); });
+  Tensor staging;
+  // Ranks that have loaded different states disagree on the layout. If one has no room, all throw here, and
+  // can try again.
+  group_->run_on_all(
+      concat(action, " (layout #", state.sharding.offset, '/', state.sharding.per_rank, ')'), [&] {
+        whole = with_room_for_others(state);
+        staging =
+            pieces.prepare(*group_, whole.device(), std::array{PieceGather::Part::of(whole, state.sharding)});
+      });
+  finish_or_abandon(group(), [&] { pieces.run(*group_, staging); });
   return whole;
 }
 

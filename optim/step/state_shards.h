@@ -30,6 +30,8 @@ class StateShards {
   using Moves = std::vector<std::pair<ParameterState*, Sharding>>;
 
   void join_group_of(std::span<const OptimizedParameter> parameters);
+  /// A new tensor of the whole shape, in which only this rank's piece is filled in.
+  Tensor with_room_for_others(const ParameterState& state) const;
   std::vector<Tensor> wholes_of(std::span<const ParameterState* const> states) const;
   /// To the ranks of `next`, which may be another group.
   void move(const Moves& moves, const StateShards& next, const char* rule_name) const;

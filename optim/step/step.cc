@@ -10,7 +10,7 @@
 // norms before the decision, so all make the same one, and hand each other the new weights at the end.
 
 #include <algorithm>
-#include <unordered_map>
+#include <unordered_set>
 
 #include <lockstep/core/autograd/replay_hooks.h>
 #include <lockstep/core/tensor/checks.h>
@@ -30,30 +30,6 @@ bool takes_part(const OptimizedParameter& parameter) {
   return parameter.leaf->has_grad() && parameter.leaf->shape.numel() > 0;
 }
 
-/// Collective, after a stage of a sharded step that may fail on some ranks only. Returns this rank's
-/// `failure`, or else one for the first rank that has any.
-std::exception_ptr share_failure(ShardGroup& shards, const char* stage, const std::exception_ptr& failure) {
-  // Callers retry after running out of memory, so that has to be the error on all ranks.
-  constexpr char kOutOfMemory = 'm';
-  constexpr char kOther = 'e';
-  std::string own;
-  try {
-    if (failure) std::rethrow_exception(failure);
-  } catch (const OutOfMemoryError& error) {
-    own = concat(kOutOfMemory, error.what());
-  } catch (const std::exception& error) {
-    own = concat(kOther, error.what());
-  } catch (...) {
-    own = concat(kOther, "an exception that is not a std::exception");
-  }
-  const Answers all = shards.agree(concat("a sharded step, and has ", stage), own);
-  const auto first = std::ranges::find_if_not(all, &std::string::empty, &Answer::payload);
-  if (failure || first == all.end()) return failure;
-  const std::string text = concat(first->payload.substr(1), " (on rank ", first->rank, ")");
-  return first->payload[0] == kOutOfMemory ? std::make_exception_ptr(OutOfMemoryError(text))
-                                           : std::make_exception_ptr(Error(text));
-}
-
 }  // namespace
 
 /// What a step has built and allocated before it changes anything.
@@ -61,8 +37,10 @@ struct OptimizerImpl::Transaction {
   Device device;
   std::vector<LossScale*> scales = {};
   std::vector<kernels::Participant> participants = {};
+  std::vector<ParameterState*> new_state = {};
   Tensor faulted_ranks = {};  ///< how many have met an index out of range that has not been raised yet
   kernels::Settle settle = {};
+  Tensor staging = {};  ///< for the gathering of sharded weights
   optim::StepResult result = {};
 };
 
@@ -89,14 +67,16 @@ std::string OptimizerImpl::describe_settings() const {
     rest.insert(rest.end(), {static_cast<double>(group.rule), group.weight_decay});
     std::ranges::copy(rule_->own_settings(group), std::back_inserter(rest));
   }
+  size_t digest = 0;
+  const auto mix = [&](size_t value) { digest = digest * 31 + value; };
+  for (const double value : rest) mix(std::hash<double>()(value));
   for (const OptimizedParameter& parameter : parameters_) {
-    rest.push_back(parameter.group);
+    mix(parameter.group);
+    if (shards_.group() == nullptr) continue;
     for (const ParameterState& state : parameter.state) {
-      if (state.sharding.is_sharded()) rest.push_back(static_cast<double>(state.sharding.offset));
+      if (state.sharding.is_sharded()) mix(state.sharding.offset);
     }
   }
-  size_t digest = 0;
-  for (const double value : rest) digest = digest * 31 + std::hash<double>()(value);
   return concat(text, " (other options: #", digest % 1000000007, ")");
 }
 
@@ -128,8 +108,7 @@ void OptimizerImpl::check_gradients(std::optional<Device>& device) const {
 
 /// Makes the state that is missing, and moves the rest to where its parameter is now. New state shares one
 /// zeroed allocation per dtype, so that even a first step has no launch per tensor.
-void OptimizerImpl::prepare_state(Device device) {
-  new_state_.clear();
+void OptimizerImpl::prepare_state(Device device, std::vector<ParameterState*>& made) {
   for (const DType dtype : {DType::F32, DType::F64}) {
     std::vector<std::pair<ParameterState*, int64_t>> missing;  // with their offsets
     int64_t size = 0;
@@ -137,7 +116,7 @@ void OptimizerImpl::prepare_state(Device device) {
       if (parameter->leaf->dtype != dtype) continue;
       for (ParameterState& state : parameter->state) {
         if (!state.value.defined()) {
-          new_state_.push_back(&state);
+          made.push_back(&state);
           state.sharding = parameter->leaf->shard.sharding;
           missing.emplace_back(&state, size);
           size += kernels::round_up(shards_.own_piece(state).size, kStateAlignment);
@@ -172,14 +151,20 @@ void OptimizerImpl::add_slot(OptimizedParameter& parameter, std::vector<LossScal
     slot.copy_dtype = leaf.half_copy.values().impl().dtype;
     slot.copy = kernels::advance(data(leaf.half_copy.values()), slot.copy_dtype, begin);
   }
+  if (piece) {
+    const LeafShard& shard = leaf.shard;
+    sharded_weights_.push_back({data(parameter.tensor), leaf.shape.numel(), leaf.dtype, shard.sharding,
+                                shard.bucket, slot.copy != nullptr ? data(leaf.half_copy.values()) : nullptr,
+                                slot.copy_dtype});
+  }
   for (const auto& scale : leaf.gradient.scales()) {
     if (std::ranges::find(scales, scale.get()) == scales.end()) scales.push_back(scale.get());
   }
 }
 
-/// Builds this optimizer's tables on the device, and adds the loss scales of its gradients to `scales`.
-kernels::Participant OptimizerImpl::prepare(Device device, std::vector<LossScale*>& scales,
-                                            Reducer* sharing) {
+/// Builds this optimizer's tables on the device, and adds its loss scales and its new state to `t`.
+kernels::Participant OptimizerImpl::prepare(Transaction& t, Reducer* sharing) {
+  const Device device = t.device;
   StepHook* hook = StepHook::of(*this);
   if (hook != nullptr) hook->begin_step();
   steps_ = steps_.to(device);
@@ -190,9 +175,10 @@ kernels::Participant OptimizerImpl::prepare(Device device, std::vector<LossScale
       if (parameter.leaf->local == local && takes_part(parameter)) stepped_.push_back(&parameter);
     }
   }
-  prepare_state(device);
+  prepare_state(device, t.new_state);
   slots_.clear();
-  for (OptimizedParameter* parameter : stepped_) add_slot(*parameter, scales);
+  sharded_weights_.clear();
+  for (OptimizedParameter* parameter : stepped_) add_slot(*parameter, t.scales);
   rule_->prepare(device, stepped_, slots_.rows());
   coefficients_.reserve(device, parameters_.size() * sizeof(kernels::Coefficients<double>));
   const auto* groups = hook != nullptr ? hook->groups() : group_table_.assign(device, groups_);
@@ -261,31 +247,25 @@ kernels::StepStatus OptimizerImpl::read_status(const char* op) {
   return status;
 }
 
-/// The weights travel bucket by bucket, since that is how they were cut into even shares.
-void OptimizerImpl::prepare_weight_gather(std::span<OptimizerImpl* const> optimizers,
-                                          const ShardGroup& shards) {
+/// Returns the staging array. The weights travel bucket by bucket, as they were cut into even shares.
+Tensor OptimizerImpl::prepare_weight_gather(std::span<OptimizerImpl* const> optimizers, Device device,
+                                            const ShardGroup& shards) {
+  OptimizerImpl& leader = *optimizers.front();
+  if (optimizers.size() == 1) return leader.weight_gather_.prepare(shards, device, leader.sharded_weights_);
   std::vector<PieceGather::Part> parts;
-  std::unordered_map<const Leaf*, size_t> places;  // two optimizers may share a parameter
-  for (OptimizerImpl* optimizer : optimizers) {
-    for (size_t i = 0; i < optimizer->stepped_.size(); ++i) {
-      const auto& [tensor, leaf, group, state] = *optimizer->stepped_[i];
-      if (leaf->shard.group == nullptr) continue;
-      const size_t place =
-          optimizers.size() == 1 ? parts.size() : places.emplace(leaf, parts.size()).first->second;
-      if (place == parts.size()) parts.push_back({tensor, leaf->shard.sharding, leaf->shard.bucket});
-      if (optimizer->slots_.rows()[i].copy != nullptr) parts[place].half_copy = leaf->half_copy.values();
-    }
+  std::unordered_set<const void*> seen;  // two optimizers may share a parameter
+  for (const OptimizerImpl* optimizer : optimizers) {
+    std::ranges::copy_if(optimizer->sharded_weights_, std::back_inserter(parts),
+                         [&](const PieceGather::Part& part) { return seen.insert(part.whole).second; });
   }
-  optimizers.front()->weight_gather_.prepare(shards, parts);
+  return leader.weight_gather_.prepare(shards, device, parts);
 }
 
-OptimizerImpl::Transaction OptimizerImpl::begin_transaction(std::span<OptimizerImpl* const> optimizers,
-                                                            Device device, Reducer* reducer,
-                                                            Reducer* sharing) {
-  Transaction t{device};
+void OptimizerImpl::begin_transaction(std::span<OptimizerImpl* const> optimizers, Transaction& t,
+                                      Reducer* reducer, Reducer* sharing) {
+  const Device device = t.device;
   t.participants.reserve(optimizers.size());
-  for (OptimizerImpl* optimizer : optimizers)
-    t.participants.push_back(optimizer->prepare(device, t.scales, sharing));
+  for (OptimizerImpl* optimizer : optimizers) t.participants.push_back(optimizer->prepare(t, sharing));
   std::vector<kernels::ScaleUpdate> scale_updates;
   for (LossScale* scale : t.scales) {
     note_scale(*scale);
@@ -307,30 +287,22 @@ OptimizerImpl::Transaction OptimizerImpl::begin_transaction(std::span<OptimizerI
               .faulted_ranks = data<double>(t.faulted_ranks),
               .norms = data<float>(t.result.grad_norm),
               .skipped = data<bool>(t.result.skipped)};
-  return t;
 }
 
 /// Collective. A rank must not go on if another has run out of memory, since it would wait for that one's
 /// pieces.
-OptimizerImpl::Transaction OptimizerImpl::begin_sharded_transaction(
-    std::span<OptimizerImpl* const> optimizers, Device device, Reducer* reducer, Reducer* sharing,
-    ShardGroup& shards) {
-  Transaction t;
-  std::exception_ptr failure;
-  for (OptimizerImpl* optimizer : optimizers) optimizer->new_state_.clear();
+void OptimizerImpl::begin_sharded_transaction(std::span<OptimizerImpl* const> optimizers, Transaction& t,
+                                              Reducer* reducer, Reducer* sharing, ShardGroup& shards) {
   try {
-    t = begin_transaction(optimizers, device, reducer, sharing);
-    prepare_weight_gather(optimizers, shards);
+    shards.run_on_all("a sharded step, and has got its memory", [&] {
+      begin_transaction(optimizers, t, reducer, sharing);
+      t.staging = prepare_weight_gather(optimizers, t.device, shards);
+    });
   } catch (...) {
-    failure = std::current_exception();
+    // All ranks must have the same state tensors, and some may have got further than others.
+    for (ParameterState* state : t.new_state) *state = {state->name, state->shape};
+    throw;
   }
-  failure = share_failure(shards, "got its memory", failure);
-  if (!failure) return t;
-  // All ranks must have the same state tensors, and some may have got further than others.
-  for (OptimizerImpl* optimizer : optimizers) {
-    for (ParameterState* state : optimizer->new_state_) *state = {state->name, state->shape};
-  }
-  std::rethrow_exception(failure);
 }
 
 /// Runs `Settle`, and then the rules that may throw. If one does, all that those have changed is put back.
@@ -339,8 +311,7 @@ void OptimizerImpl::decide(std::span<OptimizerImpl* const> optimizers, const Tra
   if (std::ranges::none_of(optimizers, [](const OptimizerImpl* each) { return each->rule_->may_throw(); }))
     return kernels::dispatch("step", t.device, t.settle);
   Undo undo;
-  std::exception_ptr failure;
-  try {
+  const auto attempt = [&] {
     const auto keep = [&](const Tensor& tensor) { undo.emplace_back(tensor, tensor.clone()); };
     for (const OptimizerImpl* optimizer : optimizers)
       std::ranges::for_each(std::array{optimizer->steps_, optimizer->status_}, keep);
@@ -349,15 +320,15 @@ void OptimizerImpl::decide(std::span<OptimizerImpl* const> optimizers, const Tra
     kernels::dispatch("step", t.device, t.settle);
     for (size_t i = 0; i < optimizers.size(); ++i)
       optimizers[i]->rule_->attempt(t.device, t.participants[i], undo);
+  };
+  try {
+    shards != nullptr ? shards->run_on_all("a sharded step, and has run its updates", attempt) : attempt();
   } catch (...) {
-    failure = std::current_exception();
+    // Backwards, since two optimizers may share a parameter. A capture that fails has run nothing.
+    for (auto entry = undo.rbegin(); step_in_capture == nullptr && entry != undo.rend(); ++entry)
+      copy_into(entry->first, entry->second);
+    throw;
   }
-  if (shards != nullptr) failure = share_failure(*shards, "run its updates", failure);
-  if (!failure) return;
-  // Backwards, since two optimizers may share a parameter. A capture that fails has run nothing.
-  for (auto entry = undo.rbegin(); step_in_capture == nullptr && entry != undo.rend(); ++entry)
-    copy_into(entry->first, entry->second);
-  std::rethrow_exception(failure);
 }
 
 optim::StepResult OptimizerImpl::step(std::span<OptimizerImpl* const> optimizers, Reducer* reducer) {
@@ -385,8 +356,9 @@ optim::StepResult OptimizerImpl::step(std::span<OptimizerImpl* const> optimizers
     optimizer->shards_.reshard(optimizer->parameters_, optimizer->rule_->name);
     if (shards == nullptr) shards = optimizer->shards_.group();
   }
-  Transaction t = shards != nullptr ? begin_sharded_transaction(optimizers, device, reducer, sharing, *shards)
-                                    : begin_transaction(optimizers, device, reducer, sharing);
+  Transaction t{device};
+  shards != nullptr ? begin_sharded_transaction(optimizers, t, reducer, sharing, *shards)
+                    : begin_transaction(optimizers, t, reducer, sharing);
 
   // 3. Measure, decide and apply, all on the device.
   finish_or_abandon(shards, [&] {
@@ -397,7 +369,7 @@ optim::StepResult OptimizerImpl::step(std::span<OptimizerImpl* const> optimizers
   decide(optimizers, t, shards);
   finish_or_abandon(shards, [&] {
     for (size_t i = 0; i < optimizers.size(); ++i) optimizers[i]->rule_->apply(device, t.participants[i]);
-    if (shards != nullptr) leader.weight_gather_.run(*shards);
+    if (shards != nullptr) leader.weight_gather_.run(*shards, t.staging);
   });
 
   // 4. The host's bookkeeping, and the errors of earlier steps.

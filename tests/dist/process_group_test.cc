@@ -141,6 +141,11 @@ TEST(ProcessGroup, CopiesShareTheConnectionAndItsByteCount) {
     }
     copy.broadcast(zeros({3}, on_device(F64)));
     EXPECT_EQ(copy.bytes_communicated(), 5 * 4 + 3 * 8);
+    for (const size_t size : {7, 100'000}) {  // a short text travels another way than a long one
+      const int64_t before = copy.bytes_communicated();
+      copy.broadcast_bytes(rank == 0 ? std::string(size, 'x') : "");
+      EXPECT_EQ(copy.bytes_communicated() - before, size);
+    }
     EXPECT_EQ(copy.rank(), rank);
     EXPECT_EQ(copy.local_rank(), rank);
   });

@@ -8,9 +8,9 @@
 #include <lockstep/core/tensor/checks.h>
 #include <lockstep/core/tensor/memory_format.h>
 #include <lockstep/data/loading/loader.h>
+#include <lockstep/dist/transport/group.h>
 #include <lockstep/optim/step/optimizer_impl.h>
 #include <lockstep/optim/step/state_names.h>
-#include <lockstep/training/accelerator/all_ranks.h>
 #include <lockstep/training/saves/restore.h>
 
 namespace lockstep::detail {
@@ -321,15 +321,15 @@ void restore(const RunState& run, Snapshot snapshot, const std::filesystem::path
   const std::string action = concat("load_state of a save at step ", snapshot.manifest.steps, " with crc32 ",
                                     snapshot.manifest.crc32);
   Restorer restorer(run, std::move(snapshot), save);
-  run_on_all_ranks(run.group, action, [&] { restorer.remember(); });
+  run.group.impl().run_on_all(action, [&] { restorer.remember(); });
   try {
-    run_on_all_ranks(run.group, "load_state", [&] { restorer.load_reversibly(); });
-    run_on_all_ranks(run.group, "load_state", [&] { restorer.load_trackers(); });
+    run.group.impl().run_on_all("load_state", [&] { restorer.load_reversibly(); });
+    run.group.impl().run_on_all("load_state", [&] { restorer.load_trackers(); });
   } catch (...) {
     restorer.undo();
     throw;
   }
-  run_on_all_ranks(run.group, "load_state", [&] { restorer.commit(); });
+  run.group.impl().run_on_all("load_state", [&] { restorer.commit(); });
 }
 
 }  // namespace lockstep::detail

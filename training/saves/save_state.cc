@@ -5,8 +5,8 @@
 #include <lockstep/core/io/safetensors.h>
 #include <lockstep/core/safetensors.h>
 #include <lockstep/core/tensor/modes.h>
+#include <lockstep/dist/transport/group.h>
 #include <lockstep/kernels/runtime/fail.h>
-#include <lockstep/training/accelerator/all_ranks.h>
 #include <lockstep/training/saves/restore.h>
 #include <lockstep/training/saves/save_folder.h>
 #include <lockstep/training/saves/save_state.h>
@@ -107,17 +107,13 @@ Snapshot read_files(const fs::path& save, int rank) {
 /// As rank 0 sees them.
 std::vector<fs::path> agree_on_saves(const char* op, const dist::ProcessGroup& group, const fs::path& folder,
                                      bool report) {
-  std::istringstream lines(gather_from_all_ranks(group, op,
-                                                 [&] {
-                                                   std::string names;
-                                                   if (group.rank() != 0) return names;
-                                                   for (const std::string& name :
-                                                        find_saves(op, folder, report))
-                                                     names += name + '\n';
-                                                   return names;
-                                                 })
-                               .front()
-                               .payload);
+  const Answers lists = group.impl().gather_results(op, [&] {
+    std::string names;
+    if (group.rank() != 0) return names;
+    for (const std::string& name : find_saves(op, folder, report)) names += name + '\n';
+    return names;
+  });
+  std::istringstream lines(payload_of(lists, 0));
   std::vector<fs::path> saves;
   for (std::string name; std::getline(lines, name);) saves.push_back(name.empty() ? folder : folder / name);
   return saves;
@@ -127,25 +123,22 @@ std::vector<fs::path> agree_on_saves(const char* op, const dist::ProcessGroup& g
 
 fs::path save_run(const RunState& run, SaveFolders& folders, const fs::path& folder, int64_t keep) {
   const auto modes = plain_modes();
-  const bool is_first = run.group.rank() == 0;
+  Group& group = run.group.impl();
+  const bool is_first = group.rank() == 0;
   Snapshot snapshot;
-  run_on_all_ranks(run.group, concat("save_state at step ", run.steps, " of ", describe(run.prepared)),
+  group.run_on_all(concat("save_state at step ", run.steps, " of ", describe(run.prepared)),
                    [&] { snapshot = take_snapshot(run); });
-  const std::string name = gather_from_all_ranks(run.group, "save_state",
-                                                 [&] {
-                                                   if (is_first && folder.empty())
-                                                     fail("save_state: the folder's name is empty");
-                                                   return is_first ? folders[folder].begin_save() : "";
-                                                 })
-                               .front()
-                               .payload;
+  const Answers names = group.gather_results("save_state", [&] {
+    if (is_first && folder.empty()) fail("save_state: the folder's name is empty");
+    return is_first ? folders[folder].begin_save() : "";
+  });
+  const std::string& name = payload_of(names, 0);
   const fs::path draft = draft_path(folder, name);
   try {
-    for (const Answer& digests : gather_from_all_ranks(
-             run.group, "save_state", [&] { return write_own_files(run.group, snapshot, draft); })) {
-      add_digests(snapshot.manifest, digests.payload);
-    }
-    run_on_all_ranks(run.group, "save_state", [&] {
+    const Answers digests =
+        group.gather_results("save_state", [&] { return write_own_files(run.group, snapshot, draft); });
+    for (const Answer& answer : digests) add_digests(snapshot.manifest, answer.payload);
+    group.run_on_all("save_state", [&] {
       if (!is_first) return;
       write_manifest(snapshot.manifest, draft);
       folders[folder].publish(name);
@@ -169,7 +162,7 @@ void load_run(const RunState& run, SaveFolders& folders, const fs::path& folder)
   for (size_t i = 0; i < saves.size(); ++i) {
     Snapshot snapshot;
     const Answers reports =
-        gather_from_all_ranks(run.group, "load_state of " + describe(run.prepared), [&]() -> std::string {
+        run.group.impl().gather_results("load_state of " + describe(run.prepared), [&]() -> std::string {
           try {
             snapshot = read_files(saves[i], run.group.rank());
             return {};

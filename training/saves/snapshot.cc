@@ -166,8 +166,15 @@ Snapshot take_snapshot(const RunState& run) { return SnapshotBuilder(run).build(
 
 void serve_gathers(const dist::ProcessGroup& group, const Snapshot& snapshot) {
   if (snapshot.gathers.empty()) return;
-  for (std::string number; !(number = agree_on_gather(group)).empty();)
-    snapshot.gathers.at(std::stoull(number))();
+  std::exception_ptr failure;
+  for (std::string number; !(number = agree_on_gather(group)).empty();) {
+    try {
+      snapshot.gathers.at(std::stoull(number))();
+    } catch (const OutOfMemoryError&) {
+      failure = std::current_exception();  // rank 0 has it too, and is about to say that it wants no more
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace lockstep::detail

@@ -147,7 +147,7 @@ Outcome outcome_of(const std::function<void()>& work) {
   } catch (const std::exception& error) {
     return {Ending::Threw, *error.what() != '\0' ? error.what() : "an exception without a message"};
   } catch (...) {
-    return {Ending::Threw, "an exception that is not a std::exception"};
+    return {Ending::Threw, current_error_text()};
   }
 }
 

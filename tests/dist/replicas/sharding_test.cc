@@ -149,6 +149,19 @@ TEST(Sharding, AGradientIsTrueOrRefused) {
   });
 }
 
+TEST(Sharding, TheRefusalsAdviceGivesTheMeanGradient) {
+  on_ranks(2, [](Group group) {
+    Pair model;
+    const dist::DataParallel ddp(model, group, kSharded);
+    const Tensor loss = sloped(model.a, 1 + group.rank());
+    const Tensor mean = grad(loss, model.a, {.retain_graph = true}).detach();
+    group.all_reduce(mean, dist::ReduceOp::Avg);
+    EXPECT_TRUE(equals(mean, {1.5}));
+    loss.backward({.sync = true});
+    EXPECT_TRUE(throws([&] { model.a.grad(); }, {"grad(loss, parameter).detach()", "all_reduce"}));
+  });
+}
+
 TEST(Sharding, AGradientThatOneRankHasClearedIsAnErrorOnlyWhenItIsUsed) {
   on_ranks(2, [](Group group) {
     Pair model;
@@ -180,6 +193,29 @@ TEST(Sharding, AnOverflowThatIsDroppedWithoutAStepHalvesEveryRanksScale) {
       EXPECT_EQ(detail::state_of(scaler)->own.scale.item(), sync ? 1024 : 512);
       model.zero_grad();
       EXPECT_EQ(detail::state_of(scaler)->own.scale.item(), sync ? 512 : 256);
+    }
+  });
+}
+
+TEST(Sharding, ADroppedOverflowOnEitherOfTwoDevicesHalvesEveryRanksScale) {
+  if (device().is_cpu()) GTEST_SKIP() << "it needs a GPU beside the CPU";
+  struct Split : nn::Module {
+    Tensor& on_cpu = parameter("on_cpu", ones({1}));
+    Tensor& on_gpu = parameter("on_gpu", ones({1}, on_device()));
+  };
+  on_ranks(2, [](Group group) {
+    Split model;
+    const dist::DataParallel ddp(model, group, kSharded);
+    amp::GradScaler scaler({.init_scale = 1024});
+    double expected = 1024;
+    for (const Tensor& overflowing : {model.on_cpu, model.on_gpu}) {
+      // Rank 0 owns both elements, so rank 1 has no piece of the overflow.
+      const Tensor loss = model.on_cpu.to(device()) + model.on_gpu +
+                          (overflowing * (group.rank() == 0 ? kInf : 1)).to(device());
+      scaler.backward(loss.sum(), {.sync = true});
+      model.zero_grad();
+      expected /= 2;
+      EXPECT_EQ(detail::state_of(scaler)->own.scale.item(), expected);
     }
   });
 }
@@ -281,6 +317,22 @@ TEST(Sharding, RulesThatNeedWholeTensorsLeaveTheirGradientsVisible) {
                     muon.state_dict(),
                     decay.state_dict(),
                     {{"grad", model.wide.grad()}}});
+  });
+}
+
+TEST(Sharding, ARuleThatNeedsWholeTensorsOnOneRankAloneIsNamed) {
+  on_ranks(2, [](Group group) {
+    Pair model;
+    const dist::DataParallel ddp(model, group, kSharded);
+    std::optional<optim::RMSprop> extra;
+    if (group.rank() == 1) extra.emplace(std::vector{model.b});
+    const auto backward = [&] { sloped(model.b, 3).backward({.sync = true}); };
+    EXPECT_TRUE(throws<dist::MismatchError>(
+        backward, {"b has an optimizer that needs whole tensors on rank 1 but not on rank 0"}));
+    extra.reset();
+    backward();
+    optim::SGD(model.parameters(), {.lr = 1}).step();
+    EXPECT_TRUE(equals(flat_weights(model), {1, -2}));
   });
 }
 
