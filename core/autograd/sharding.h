@@ -89,7 +89,7 @@ struct LeafShard {
   /// How many of its optimizers cannot work on a piece. With any, one rank owns all of it.
   int whole_tensor_rules = 0;
 
-  /// Whether it is sharded in that way.
+  /// Whether it is sharded, and one rank must own all of it.
   bool is_uncut() const { return group != nullptr && whole_tensor_rules > 0; }
 };
 

@@ -195,7 +195,8 @@ class Joiner {
     call_lower_peers(deadline);
     if (!listen_until(deadline, [&] { return awaited_.empty(); })) {
       // Rank 0 listens until it has given all ranks their addresses, without which they cannot connect.
-      if (ask_master(kWaiting)) give_up(channel_, {"rank 0 stalled while the others were starting", 0});
+      if (connect_to(master_, after(kCheckPeriod)))
+        give_up(channel_, {"rank 0 stalled while the others were starting", 0});
       give_up(channel_, {concat(name_ranks(awaited_), " did not connect to ", own), awaited_.front()});
     }
     listener_.reset();

@@ -96,6 +96,7 @@ Answers Group::agree(const std::string& action, const std::string& payload, cons
     agree(problem, {}, {}, timeout);
     fail("cannot make the call ", problem);
   }
+  ++agreements_;
   Calls calls = channel_->exchange(action, payload, timeout.value_or(this->timeout()), merge);
   if (std::ranges::any_of(calls, [&](const Call& call) { return call.action != action; }))
     report_mismatch(calls);
@@ -112,16 +113,20 @@ Answers Group::gather_results(const std::string& action, const std::function<std
   constexpr char kFailed = '-';
   std::exception_ptr failure;
   std::string outcome;
+  const auto note_failure = [&](char kind) {
+    failure = std::current_exception();
+    outcome = kind + current_error_text();
+  };
+  const int64_t agreements_before = agreements_;
   try {
     outcome = kDone + work();
   } catch (const dist::MismatchError&) {
-    throw;  // from a collective in `work`, so every rank has it already
-  } catch (const OutOfMemoryError& error) {
-    failure = std::current_exception();
-    outcome = concat(kOutOfMemory, error.what());
+    if (agreements_ != agreements_before) throw;  // from a collective in `work`, so every rank has it already
+    note_failure(kFailed);
+  } catch (const OutOfMemoryError&) {
+    note_failure(kOutOfMemory);
   } catch (...) {
-    failure = std::current_exception();
-    outcome = kFailed + current_error_text();
+    note_failure(kFailed);
   }
   Answers outcomes;
   try {

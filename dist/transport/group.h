@@ -101,6 +101,7 @@ class Group final : public ShardGroup {
   std::unique_ptr<Transport> gpu_;
   Device gpu_device_;
   int64_t bytes_ = 0;
+  int64_t agreements_ = 0;  ///< the calls of `agree` so far
 };
 
 }  // namespace lockstep::detail

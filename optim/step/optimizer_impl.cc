@@ -170,8 +170,8 @@ StateDict OptimizerImpl::shared_state(
     state[key_of(i, "step")] = steps_[static_cast<int64_t>(i)];
     for (const ParameterState& entry : parameters_[i].state) {
       if (!entry.value.defined()) continue;
-      const Gather gather = [this, &entry](const std::string& action) {
-        return shards_.gather(entry, action);
+      const Gather gather = [this, &entry, i](const std::string& action) {
+        return shards_.gather(entry, concat(action, ", for ", key_of(i, entry.name)));
       };
       state[key_of(i, entry.name)] =
           entry.sharding.is_sharded() ? stand_in(entry.shape, entry.value.dtype(), gather) : entry.value;

@@ -103,7 +103,7 @@ class OptimizerImpl {
   // Of the step at hand.
   std::vector<OptimizedParameter*> stepped_;  ///< those with a gradient, in the order of `slots_`
   Slots slots_;
-  std::vector<PieceGather::Part> sharded_weights_;
+  std::vector<PieceGather::Part> sharded_weights_;  ///< of those of `stepped_` that are sharded
   kernels::Buffer coefficients_;
   kernels::DeviceTable group_table_;
   // For the steps in which this optimizer is the first.

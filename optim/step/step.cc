@@ -253,10 +253,14 @@ Tensor OptimizerImpl::prepare_weight_gather(std::span<OptimizerImpl* const> opti
   OptimizerImpl& leader = *optimizers.front();
   if (optimizers.size() == 1) return leader.weight_gather_.prepare(shards, device, leader.sharded_weights_);
   std::vector<PieceGather::Part> parts;
-  std::unordered_set<const void*> seen;  // two optimizers may share a parameter
+  std::unordered_set<const Leaf*> seen;  // two optimizers may share a parameter
   for (const OptimizerImpl* optimizer : optimizers) {
-    std::ranges::copy_if(optimizer->sharded_weights_, std::back_inserter(parts),
-                         [&](const PieceGather::Part& part) { return seen.insert(part.whole).second; });
+    auto part = optimizer->sharded_weights_.begin();
+    for (const OptimizedParameter* parameter : optimizer->stepped_) {
+      if (parameter->leaf->shard.group == nullptr) continue;
+      if (seen.insert(parameter->leaf).second) parts.push_back(*part);
+      ++part;
+    }
   }
   return leader.weight_gather_.prepare(shards, device, parts);
 }

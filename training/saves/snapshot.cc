@@ -170,7 +170,9 @@ void serve_gathers(const dist::ProcessGroup& group, const Snapshot& snapshot) {
   for (std::string number; !(number = agree_on_gather(group)).empty();) {
     try {
       snapshot.gathers.at(std::stoull(number))();
-    } catch (const OutOfMemoryError&) {
+    } catch (const dist::MismatchError&) {
+      throw;  // every rank has it, and is leaving
+    } catch (const std::exception&) {
       failure = std::current_exception();  // rank 0 has it too, and is about to say that it wants no more
     }
   }

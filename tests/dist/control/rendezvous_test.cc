@@ -61,9 +61,11 @@ class Rendezvous : public testing::Test {
   }
 
   static Arrival next_arrival(Listener& listener) {
-    std::vector<Arrival> arrivals;
-    while (arrivals.empty()) arrivals = listener.admit(after(kPatience));
-    return std::move(arrivals.front());
+    for (const Deadline deadline = after(kPatience); Clock::now() < deadline;) {
+      std::vector<Arrival> arrivals = listener.admit(deadline);
+      if (!arrivals.empty()) return std::move(arrivals.front());
+    }
+    fail("no rank has come");
   }
 
   /// Plays rank 0 for the first rank that comes, and returns the link to it.

@@ -341,6 +341,7 @@ class FragileRule : public optim::Optimizer {
   explicit FragileRule(const std::vector<Tensor>& params)
       : Optimizer("Fragile", {}, {{.params = params}}, {}) {}
   std::string failing;
+  std::string mismatching;
   mutable int updates = 0;
 
  private:
@@ -348,6 +349,7 @@ class FragileRule : public optim::Optimizer {
     ++updates;
     step.param.sub_(step.grad);
     if (step.param.name() == failing) throw OutOfMemoryError("no room for " + failing);
+    if (step.param.name() == mismatching) throw dist::MismatchError("of another group");
   }
 };
 
@@ -365,6 +367,9 @@ TEST(Sharding, AnUpdateThatThrowsOnItsOwnerChangesNothingAnywhere) {
     rule.step();
     EXPECT_TRUE(equals(flat_weights(model), {-1, -2}));
     EXPECT_EQ(rule.updates, 2);  // one tensor, twice
+    rule.mismatching = "a";
+    EXPECT_TRUE(throws([&] { rule.step(); }, {"^of another group"}));
+    EXPECT_TRUE(equals(flat_weights(model), {-1, -2}));
   });
 }
 
